@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test reads the user's caches or reaches a real service."""
+    home = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FIRE_TRAIN_CACHE", str(home / "fire-train"))
+        patch.setenv("HF_HOME", str(home / "huggingface"))
+        patch.setenv("TORCH_HOME", str(home / "torch"))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
+@pytest.fixture(scope="session")
+def testdata():
+    """The public test data: Set3C, BSDS, the Levin kernels, DnCNN and sample image formats."""
+    folder = os.environ.get("FIRE_TRAIN_TESTDATA")
+    if not folder:
+        pytest.skip("FIRE_TRAIN_TESTDATA does not name the public test data")
+    return Path(folder).resolve()
