@@ -1,0 +1,35 @@
+"""What both networks share: activations laid out as (batch, height, width, channels), in one working precision."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The caller's autocast precision. The networks cast by hand, as autocast would send their norms through fp32."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def to_nchw(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def to_nhwc(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype, memory_format=torch.channels_last)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    return to_nhwc(F.conv2d(to_nchw(x), as_filters(weight, x.dtype), bias, **options))
+
+
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    """Repeats the last row and column of an NCHW image."""
+    rows, columns = (-size % multiple for size in x.shape[-2:])
+    return F.pad(x, (0, columns, 0, rows), mode="replicate") if rows or columns else x
