@@ -1,0 +1,118 @@
+"""From crops to the trainer: the DataLoader, its workers, and what the cached and streamed data have in common."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fire_train.errors import FireTrainError
+from fire_train.images import NamedImage, to_unit
+
+Batches = Callable[[range], np.ndarray]  # sample indices -> N x H x W x 3
+
+
+class TrainingData(ABC):
+    count: int | None  # training images, if known
+    fingerprint: str  # of the content, not of paths or times
+    validation: list[NamedImage]
+    exact: bool  # whether a sample depends on the seed and its index alone
+
+    @abstractmethod
+    def batches(self, seed: int) -> Batches:
+        """A picklable maker of batches, of which each worker gets its own copy."""
+
+    def loader(
+        self, seed: int, steps: range, batch_size: int, share: range, workers: int, pin_memory: bool
+    ) -> DataLoader:
+        """For each step, the crops of samples `step * batch_size + i for i in share`, to be given to `to_float`."""
+        return _Loader(
+            _Steps(self.batches(seed), steps, batch_size, share),
+            batch_size=None,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            generator=torch.Generator(),  # or each iterator would draw from the global one
+        )
+
+    @staticmethod
+    def to_float(batch: Tensor) -> Tensor:
+        """A loader's batch as fp32 N x 3 x H x W in [0, 1], on the device where it is."""
+        images = batch.permute(0, 3, 1, 2).contiguous()
+        return images.float().div_(255) if batch.dtype == torch.uint8 else images
+
+
+def crop(pixels: np.ndarray, side: int, draw: Sequence[float]) -> np.ndarray:
+    """The square and the symmetry that three numbers in [0, 1) choose. OpenCV turns it far faster than NumPy."""
+    top, left = int(draw[0] * (pixels.shape[0] - side + 1)), int(draw[1] * (pixels.shape[1] - side + 1))
+    transposed, flip = divmod(int(draw[2] * 8), 4)
+    square = pixels[top : top + side, left : left + side]
+    if transposed:
+        square = cv2.transpose(square)
+    if flip:
+        square = cv2.flip(square, flip - 2)
+    return cv2.merge([square] * 3) if pixels.shape[2] == 1 else square
+
+
+def stack(crops: Sequence[np.ndarray], white_level: float | None) -> np.ndarray:
+    """uint8 if all crops are, else float32 in [0, 1]."""
+    compact = all(square.itemsize == 1 for square in crops)
+    return np.stack(crops if compact else [to_unit(square, white_level) for square in crops])
+
+
+class _Steps(Dataset):
+    def __init__(self, batches: Batches, steps: range, batch_size: int, share: range) -> None:
+        self.batches, self.steps, self.batch_size, self.share = batches, steps, batch_size, share
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, position: int) -> Tensor | FireTrainError:
+        first = self.steps[position] * self.batch_size
+        try:
+            samples = range(first + self.share.start, first + self.share.stop, self.share.step)
+            return torch.from_numpy(self.batches(samples))
+        except FireTrainError as error:  # raised in a worker, it would arrive with a traceback in its text
+            return error
+
+
+class _Loader(DataLoader):
+    """Its workers ignore SIGTERM, which is how torch and multiprocessing end them, so they watch a flag instead."""
+
+    def __iter__(self) -> Iterator[Tensor]:  # type: ignore[override]
+        dismissed = multiprocessing.RawValue("b", 0)
+        self.worker_init_fn = partial(_start_worker, dismissed)
+        dismiss = multiprocessing.util.Finalize(None, setattr, (dismissed, "value", 1), exitpriority=0)
+        batches = super().__iter__()
+        try:
+            for batch in batches:
+                if isinstance(batch, FireTrainError):
+                    raise batch
+                yield batch
+        finally:
+            dismiss()
+            del batches  # now, and not when a traceback lets go of this frame
+
+
+def _start_worker(dismissed: Any, _: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer hears them too, and saves before it stops
+        signal.signal(number, signal.SIG_IGN)
+    parent_id, parent = os.getppid(), multiprocessing.parent_process()
+
+    def watch() -> None:
+        while not dismissed.value and os.getppid() == parent_id and parent and parent.is_alive():
+            time.sleep(0.2)
+        time.sleep(0.5)  # for the orderly shutdown, if there is one
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

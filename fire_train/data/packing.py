@@ -1,0 +1,111 @@
+"""Write WebDataset shards. Files are checked by decoding them and stored byte for byte, so no pixel can change."""
+
+import io
+import itertools
+import json
+import os
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fire_train.data.cache import exclusively, stat
+from fire_train.data.records import Decoded, examine_all, fingerprint, hash64
+from fire_train.data.shards import images_in, is_remote
+from fire_train.data.sources import MANIFEST, SHARD_FORMAT, Source, read_manifest, resolve
+from fire_train.errors import FireTrainError, some
+from fire_train.files import replacing, write_text
+from fire_train.images import walk
+from fire_train.terminal import progress, say
+
+File = tuple[str, str]  # address and name
+Sample = tuple[int, bytes, Decoded]  # position among the inputs, the file, and its pixels
+
+
+def pack(sources: Sequence[str], out: Path, *, workers: int | None = None, shard_size_mb: float = 256.0) -> None:
+    """Pack the images of `sources` into the folder `out`. After an interruption, the same call carries on."""
+    for text in sources:
+        if not is_remote(text) and out.resolve().is_relative_to(Path(text).expanduser().resolve()):
+            raise FireTrainError(f"{out} is inside {text}, which would then hold each image twice. Give another out=.")
+    files = _shuffled(resolve(sources))
+    try:
+        with exclusively(out, f"packing into {out}"):
+            manifest = _start(out, files)
+            if not manifest["finished"]:
+                _write(out, manifest, files, workers, shard_size_mb * 1e6)
+    except OSError as error:
+        raise FireTrainError(f"Cannot write in {out}: {error.strerror or error}.") from error
+    if skipped := manifest["unreadable"]:
+        say(f"Skipped {len(skipped):,} unreadable: {some(skipped)}")
+    say(f"{out} holds {sum(manifest['shards'].values()):,} images in {len(manifest['shards']):,} shards.")
+
+
+def _shuffled(sources: list[Source]) -> list[File]:
+    """In a fixed order that mixes the folders, since a stream reads each shard from start to end."""
+    files = {source.address(file): file for source in sources for file in source.files}
+    return sorted(files.items(), key=lambda file: hash64(os.fsencode(file[1])))
+
+
+def _start(out: Path, files: list[File]) -> dict:
+    stats = ((name, None if is_remote(address) else stat(address)) for address, name in files)
+    marks = (ascii((name, s and (s.st_size, s.st_mtime_ns))).encode() for name, s in stats)
+    inputs = fingerprint(np.fromiter(map(hash64, marks), np.uint64))
+    manifest = read_manifest(out / MANIFEST) if (out / MANIFEST).is_file() else None
+    if manifest and manifest.get("inputs") == inputs:
+        if missing := [name for name in manifest["shards"] if not (out / name).is_file()]:
+            raise FireTrainError(f"{out} has lost {some(missing)}. Pack into a new folder with out=.")
+        return manifest
+    if present := list(walk(out)):
+        what = "shards of other images" if manifest else some(present)
+        raise FireTrainError(f"{out} already holds {what}, and pack overwrites nothing. Give a new folder with out=.")
+    blank = {"finished": False, "inputs": inputs, "read": 0, "shards": {}, "unreadable": []}
+    return {"fire_train_shards": SHARD_FORMAT, **blank}
+
+
+def _write(out: Path, manifest: dict, files: list[File], workers: int | None, shard_bytes: float) -> None:
+    def save() -> None:
+        write_text(out / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+
+    samples = _readable(files, manifest, workers)
+    for first in samples:
+        if not manifest["shards"]:
+            save()  # before any shard, so that part of a pack is never taken for the whole
+        name, count = f"shard-{len(manifest['shards']):06}.tar", 0
+        with replacing(out / name) as draft, tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as shard:
+            for position, data, image in itertools.chain([first], samples):
+                notes = {"name": image.name, "height": image.record.height, "width": image.record.width}
+                _add(shard, f"{position:09}.{image.name.rpartition('.')[2].lower()}", data)
+                _add(shard, f"{position:09}.json", json.dumps(notes).encode())
+                count += 1
+                if shard.offset >= shard_bytes:
+                    break
+        manifest["shards"][name] = count
+        save()
+    if not manifest["shards"]:
+        raise FireTrainError(f"There are no readable images to pack: found {some(manifest['unreadable']) or 'none'}.")
+    manifest["finished"] = True
+    save()
+
+
+def _readable(files: list[File], manifest: dict, workers: int | None) -> Iterator[Sample]:
+    """The images that the manifest has not yet seen. It is kept up to date with each."""
+    images = ((number, *image) for number, file in enumerate(files) for image in images_in(*file))
+    jobs = (((number, data), name, data) for number, name, data in itertools.islice(images, manifest["read"], None))
+    done = 0
+    with progress("Packing", len(files)) as advance:
+        for (number, data), image in examine_all(jobs, workers):
+            advance(number - done)
+            done = number
+            manifest["read"] += 1
+            if image.record.height:
+                yield manifest["read"] - 1, data, image
+            else:
+                manifest["unreadable"].append(image.name)
+        advance(len(files) - done)
+
+
+def _add(shard: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    shard.addfile(member, io.BytesIO(data))
