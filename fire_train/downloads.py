@@ -12,7 +12,7 @@ from fire_train.terminal import progress, say, size_text
 
 MIRRORS = {"https://huggingface.co/": "HF_ENDPOINT", "https://github.com/": "FIRE_TRAIN_GITHUB_URL"}
 CONNECT_SECONDS, SILENCE_SECONDS = 5.0, 30.0
-PAUSES = (0.1, 1.0, 5.0, 20.0)  # before each retry in a row that brings no new bytes
+PAUSES: tuple[float, ...] = (0.1, 1.0, 5.0, 20.0)  # before each retry in a row that brings no new bytes
 
 
 class _Failed(Exception):
@@ -43,12 +43,18 @@ def fetch(url: str, *, title: str, size: int | None, instead: str) -> Path:
     if target.is_file():
         return target
 
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
     source = _mirrored(url)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(".lock")):
+        lock = FileLock(target.with_name(".lock"))
+        try:
+            held = lock.acquire(timeout=2)
+        except Timeout:
+            say(f"Waiting for another process to download {title}")
+            held = lock.acquire()
+        with held:
             if not target.is_file():
                 _download(source, target, title, size)
     except (_Failed, OSError) as error:
@@ -122,4 +128,4 @@ def _continue(url: str, draft: Path, title: str, size: int | None) -> None:
     except requests.RequestException as error:
         got = draft.stat().st_size
         reason = f"the connection was lost after {size_text(got)}" if got else "the server cannot be reached"
-        raise _Interrupted(reason) from error
+        raise _Interrupted(f"{reason} ({type(error).__name__})") from error

@@ -32,11 +32,12 @@ def ssim(x: Tensor, truth: Tensor) -> Tensor:
 
     if min(x.shape[-2:]) <= 2 * SSIM_MARGIN:
         return torch.full((len(x),), math.nan, device=x.device)
-    with torch.autocast(x.device.type, enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    dtype = torch.float64 if x.is_cuda else torch.float32  # cuDNN would round fp32 to TF32, too coarse for variances
+    with torch.autocast(x.device.type, enabled=False):
         _, similarity = structural_similarity_index_measure(
-            x.float(), truth.float(), data_range=1.0, reduction="none", return_full_image=True
+            x.to(dtype), truth.to(dtype), data_range=1.0, reduction="none", return_full_image=True
         )
-    return similarity[..., SSIM_MARGIN:-SSIM_MARGIN, SSIM_MARGIN:-SSIM_MARGIN].mean(dim=(1, 2, 3))
+    return similarity[..., SSIM_MARGIN:-SSIM_MARGIN, SSIM_MARGIN:-SSIM_MARGIN].mean(dim=(1, 2, 3)).float()
 
 
 @dataclass(frozen=True)

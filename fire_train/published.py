@@ -23,11 +23,11 @@ PUBLISHED: dict[str, Published] = {
     "restormer": Published(
         "Restormer for defocus deblurring",
         hub_url("deepinv/restormer", "single_image_defocus_deblurring.pth"),
-        "Academic Public License (non-commercial) or MIT, by revision",
+        "MIT; earlier revisions Academic Public License (non-commercial)",
     ),
     "big_lama": Published("big-lama", hub_url("smartywu/big-lama", "big-lama.zip"), "Apache-2.0"),
-    "drunet": Published("DRUNet", hub_url("deepinv/drunet", "drunet_color.pth"), "not stated"),
-    "scunet": Published("SCUNet", hub_url("deepinv/scunet", "scunet_color_real_psnr.pth"), "not stated"),
+    "drunet": Published("DRUNet", hub_url("deepinv/drunet", "drunet_color.pth"), "MIT"),
+    "scunet": Published("SCUNet", hub_url("deepinv/scunet", "scunet_color_real_psnr.pth"), "Apache-2.0"),
     "swinir_x2": Published("SwinIR x2", SWINIR.format(2), "Apache-2.0"),
     "swinir_x3": Published("SwinIR x3", SWINIR.format(3), "Apache-2.0"),
 }

@@ -18,7 +18,10 @@ MOST_TENSORS, MOST_INDEX = 20_000, 999  # a number in a key becomes a count of l
 MOST_GROWTH, FREE_VALUES = 8, 200_000_000  # building makes at most 8 values per weight, plus 200 million
 MOST_OPERATIONS = 500_000
 MOST_SCALE = 16
-CHANNELS_LAST = {"Compact", "DnCNN", "DRUNet", "ESRGAN"}
+NEEDS_FP32 = {"DnCNN", "LaMa"}  # bf16 costs the published DnCNN up to 0.35 dB in FiRe; LaMa has FFTs
+CHANNELS_LAST = {"Compact", "DnCNN", "DRUNet", "ESRGAN", "Restormer", "SCUNet"}
+# In evaluation mode these layers give the same values by a shortcut that breaks gradients or batches.
+SHORTCUT_LAYERS = {"Conv3XC", "MoELayer", "PLKConv2d", "RectSparsePLKConv2d"}
 RESTORMER_LEVELS = ("encoder_level1", "encoder_level2", "encoder_level3", "latent")
 
 Tensors = Mapping[str, Tensor]
@@ -37,7 +40,7 @@ class ZooNetwork(nn.Module):
         self.scale: int = descriptor.scale
         self.takes_noise_level: bool = self.architecture == "DRUNet" or "FDnCNN" in descriptor.tags
         self.takes_mask: bool = descriptor.purpose == "Inpainting"
-        self.supports_bf16: bool = descriptor.supports_bfloat16 and not self.takes_mask  # LaMa's FFTs need fp32
+        self.supports_bf16: bool = descriptor.supports_bfloat16 and self.architecture not in NEEDS_FP32
         self.model: nn.Module = descriptor.model.model if self.takes_mask else descriptor.model
         self._channels: int = descriptor.input_channels
         self._sizes = descriptor.size_requirements
@@ -49,7 +52,7 @@ class ZooNetwork(nn.Module):
                 or module.out_channels in (self._channels, self._channels * self.scale**2)
             ):
                 module.__class__ = _PixelConv2d
-        self.model.to(memory_format=self._layout)  # type: ignore[call-overload]
+        self.model.to(memory_format=self._layout)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -57,7 +60,7 @@ class ZooNetwork(nn.Module):
         super().train(False)
         self.training = mode
         for module in self.model.modules():
-            if type(module).__name__ == "Conv3XC":  # SPAN's evaluation path merges kernels outside autograd
+            if type(module).__name__ in SHORTCUT_LAYERS:
                 module.training = True
         return self
 
@@ -69,7 +72,7 @@ class ZooNetwork(nn.Module):
             plane = side if self.takes_mask else side.reshape(-1, 1, 1, 1)
             plane = plane.to(x).expand(count, 1, height, width).repeat_interleave(channels // self._channels, dim=0)
             x = torch.cat([x * plane, 1 - plane] if self.takes_mask else [x, plane], dim=1)
-        x = self._padded(x).contiguous(memory_format=self._layout)
+        x = self._padded(x).clone(memory_format=self._layout)  # some networks scale their input in place
         with nullcontext() if self.supports_bf16 else torch.autocast(x.device.type, enabled=False):
             if self.takes_mask:
                 kept, holes = x[:, :-1], x[:, -1:]
@@ -84,6 +87,8 @@ class ZooNetwork(nn.Module):
     def _padded(self, x: Tensor) -> Tensor:
         """Mirrored to the right and below, as far as the image reaches, then repeated."""
         height, width = x.shape[-2:]
+        if self.architecture == "SCUNet":  # as its authors do, where spandrel would mirror
+            return functional.pad(x, (0, -width % 64, 0, -height % 64), "replicate")
         right, below = self._sizes.get_padding(width, height)
         if not right and not below:
             return x
@@ -104,9 +109,11 @@ def recognise(tensors: Tensors) -> ZooNetwork:
     """The network that these weights belong to, with them loaded. `network.model.state_dict()` rebuilds it."""
     descriptor = _describe(tensors)
     name, taken, given = descriptor.architecture.id, descriptor.input_channels, descriptor.output_channels
-    advice = "\nA prior needs a network that restores gray or RGB images of any content."
+    advice = "\nA prior needs a network that restores gray or RGB images of any content, the same each time."
     if descriptor.purpose == "FaceSR":
         raise FireTrainError(f"These weights are {name}'s, which restores only aligned faces.{advice}")
+    if name == "AuraSR":
+        raise FireTrainError(f"These weights are {name}'s, whose output is random.{advice}")
     if taken != given or taken not in (1, 3) or not 1 <= descriptor.scale <= MOST_SCALE:
         raise FireTrainError(f"This {name} turns {taken} channels into {given}, at x{descriptor.scale}.{advice}")
     network = ZooNetwork(descriptor)
