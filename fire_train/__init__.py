@@ -1,1 +1,49 @@
-"""Fine-tune restoration networks as FiRe priors, and prove them inside FiRe-HQS."""
+"""Fine-tune restoration networks as FiRe priors, and prove them inside FiRe-HQS.
+
+Names are imported when first used, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fire_train.bundle import load_bundle, save_bundle
+    from fire_train.config.degradations import DegradationOptions
+    from fire_train.config.fields import Range
+    from fire_train.config.networks import NetworkOptions
+    from fire_train.degradations import Degradation
+    from fire_train.errors import FireTrainError
+    from fire_train.prior import Prior
+    from fire_train.problem import InverseProblem
+    from fire_train.registry import DEGRADATIONS, NETWORKS
+    from fire_train.seeds import Rng
+    from fire_train.solvers.fire import fire_hqs
+
+__version__ = "0.1.0"
+__all__ = [
+    "DEGRADATIONS",
+    "NETWORKS",
+    "Degradation",
+    "DegradationOptions",
+    "FireTrainError",
+    "InverseProblem",
+    "NetworkOptions",
+    "Prior",
+    "Range",
+    "Rng",
+    "fire_hqs",
+    "load_bundle",
+    "save_bundle",
+]
+_MODULES = (
+    *("errors", "registry", "config.fields", "config.networks", "config.degradations"),
+    *("seeds", "problem", "degradations", "prior", "bundle", "solvers.fire"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:  # from light to heavy
+            if hasattr(loaded := import_module(f"{__name__}.{module}"), name):
+                return getattr(loaded, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

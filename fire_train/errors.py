@@ -10,6 +10,16 @@ class FireTrainError(Exception):
     The command line prints it without a traceback.
     """
 
+    exit_code = 1
+
+
+class Interrupted(FireTrainError):
+    """A signal ended the command after it had saved its work."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal
+
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice most like `word`."""

@@ -29,21 +29,33 @@ class Rng:
     """
 
     keys: Tensor
+    host_keys: Tensor
     salt: int = 0
 
     @classmethod
     def of(cls, seed: int, samples: Iterable[int | str], device: torch.device | str = "cpu") -> "Rng":
         """Streams for the samples with these indices or names."""
         keys = torch.tensor([derive(seed, sample) for sample in samples], dtype=torch.int64)
-        if torch.device(device).type == "cuda":
-            keys = keys.pin_memory()
-        return cls(keys.to(device, non_blocking=True))
+        staged = keys.pin_memory() if torch.device(device).type == "cuda" else keys
+        return cls(staged.to(device, non_blocking=True), keys, derive(seed))
+
+    @classmethod
+    def for_batch(cls, rng: "Rng | torch.Generator | None", x: Tensor) -> "Rng":
+        """`rng` itself, or new streams for the images `x`, seeded by a generator or by torch's global one."""
+        if isinstance(rng, Rng):
+            return rng
+        seed = torch.randint(2**62, (), generator=rng, device=rng.device if rng else "cpu")
+        return cls.of(int(seed), range(len(x)), x.device)
 
     def split(self, *purpose: int | str) -> "Rng":
-        return Rng(self.keys, derive(self.salt, *purpose))
+        return Rng(self.keys, self.host_keys, derive(self.salt, *purpose))
 
     def __getitem__(self, samples: slice) -> "Rng":
-        return Rng(self.keys[samples], self.salt)
+        return Rng(self.keys[samples], self.host_keys[samples], self.salt)
+
+    def on_host(self) -> "Rng":
+        """The same streams on the CPU, for a value that the host must see without waiting for the device."""
+        return Rng(self.host_keys, self.host_keys, self.salt)
 
     def uniform(self, *shape: int) -> Tensor:
         """Numbers in (0, 1), of shape (samples, *shape)."""
@@ -57,7 +69,13 @@ class Rng:
 
     def between(self, bounds: tuple[float, float], *shape: int) -> Tensor:
         low, high = bounds
+        if low == high:
+            return torch.full((len(self.keys), *shape), float(low), device=self.keys.device)
         return self.uniform(*shape).mul_(high - low).add_(low)
+
+    def below(self, count: int, *shape: int) -> Tensor:
+        """Whole numbers from 0 to `count - 1`."""
+        return self.uniform(*shape).mul_(count).long().clamp_(max=count - 1)
 
     def normal(self, *shape: int) -> Tensor:
         return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))

@@ -1,0 +1,1 @@
+"""The networks, and the conventions by which each is fed."""

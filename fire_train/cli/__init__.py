@@ -1,0 +1,90 @@
+"""The command line. It imports little until a verb has checked its arguments."""
+
+import os
+import sys
+from pathlib import Path
+
+from fire_train.errors import FireTrainError, nearest
+
+VERBS = {
+    "train": ("[train] recipe=NAME [key=value ...]", "train a prior, export its bundle and prove it in FiRe"),
+    "eval": ("eval prior=BUNDLE images=FOLDER [key=value ...]", "score priors and baselines on the same measurements"),
+    "diagnose": ("diagnose prior=BUNDLE images=FOLDER [key=value ...]", "drift, distance map and sweeps of a prior"),
+    "import": ("import WEIGHTS degradation=NAME out=BUNDLE", "make a prior of a pretrained network"),
+    "export": ("export BUNDLE out=FILE", "write a plain state dict with the upstream keys"),
+    "pack": ("pack FOLDER ... out=FOLDER", "write images as WebDataset shards"),
+    "inspect": ("inspect BUNDLE", "print what a bundle holds"),
+    "recipes": ("recipes [NAME]", "list the recipes, or print one to copy"),
+}
+OPTIONS = """Options:
+  --dry-run       check the configuration and print it, resolved
+  --plugin FILE   add the networks and degradations that a Python file registers
+  --help          with a verb, list its keys"""
+PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except FireTrainError as error:
+        print(error if rank == "0" else f"Rank {rank}: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except RuntimeError as error:
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            print("Out of memory. In training, lower micro_batch; in evaluation, use smaller images.", file=sys.stderr)
+        elif any(sign in str(error) for sign in PEER_LOST):
+            print(f"Rank {rank} stops, because another rank has ended.", file=sys.stderr)
+        else:
+            raise
+        return 1
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    flags, plugins, rest = set(), [], []
+    while words:
+        word = words.pop(0)
+        if word == "--plugin" and words:
+            plugins.append(words.pop(0))
+        elif word.startswith("--plugin="):
+            plugins.append(word.partition("=")[2])
+        elif word in ("--dry-run", "--help", "-h", "--version"):
+            flags.add(word)
+        elif word.startswith("--"):
+            raise FireTrainError(f"Unknown option {word}. Keys are written key=value, with no dashes.\n{OPTIONS}")
+        else:
+            rest.append(word)
+    if "--version" in flags:
+        from fire_train import __version__
+
+        return print(f"fire-train {__version__}")
+    if not rest:
+        verbs = "\n".join(f"  {verb:<10}{summary}" for verb, (_, summary) in VERBS.items())
+        return print(
+            f"Usage: fire-train VERB [key=value ...]\n\n{verbs}\n\n{OPTIONS}\n\n"
+            "To try it: fire-train recipe=restormer_gauss preset=demo"
+        )
+    verb = "train" if "=" in rest[0] else rest.pop(0)
+    if verb not in VERBS:
+        raise FireTrainError(
+            f"There is no verb {verb}. Did you mean {nearest(verb, VERBS)}? To train, write recipe=NAME."
+        )
+
+    from fire_train.registry import load_plugin
+
+    for plugin in plugins:
+        load_plugin(Path(plugin).expanduser())
+    if flags & {"--help", "-h"}:
+        from fire_train.cli.help import verb_help
+
+        return print(verb_help(verb, *VERBS[verb]))
+    from fire_train.cli import verbs as actions
+
+    return getattr(actions, f"run_{verb}")(rest, "--dry-run" in flags)

@@ -1,0 +1,254 @@
+"""The keys under `degradation`. A range is drawn from uniformly, once per sample."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+
+from fire_train.config.fields import Fraction, Location, Many, Options, Range, Seed, Whole, as_list
+from fire_train.config.layers import overlay
+from fire_train.config.networks import NetworkOptions, by_name
+from fire_train.errors import FireTrainError
+from fire_train.registry import DEGRADATIONS
+
+MAX_KERNEL_SIZE = 255
+MAX_KERNEL_VALUES = 500_000
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError(f"a generated kernel needs an odd size, so that it has a centre, but found {size}")
+    return size
+
+
+KernelSize = Annotated[Whole, Field(ge=1, le=MAX_KERNEL_SIZE), AfterValidator(_odd)]
+
+
+class DegradationOptions(Options):
+    """What every degradation has. A plug-in's options derive from this."""
+
+    masks: ClassVar[bool] = False
+    """Whether H is a mask, which is what an inpainting network needs."""
+    linear: ClassVar[bool] = True
+
+    name: str
+    noise: Range[Fraction] = Field((0.0, 0.0), description="standard deviation of added Gaussian noise; white is 1")
+
+    @property
+    def downscale(self) -> int:
+        return 1
+
+    def leaves(self) -> Iterator["DegradationOptions"]:
+        """The degradations that a sample can really get."""
+        yield self
+
+    def shown(self) -> dict[str, Any]:
+        """The keys as other people may see them: no folders, and a count in place of kernels' values."""
+        keys = {key: _shown(value) for key, value in self if value not in (None, [])}
+        return {**keys, "values": f"{len(keys['values'])} kernels"} if "values" in keys else keys
+
+    def describe(self) -> str:
+        return _describe(self.shown())
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_shown(item) for item in value]
+    return value.shown() if isinstance(value, DegradationOptions) else value.name if isinstance(value, Path) else value
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{value['name']} ({', '.join(f'{key} {_describe(value[key])}' for key in value if key != 'name')})"
+    if isinstance(value, list):
+        is_range = len(value) == 2 and not isinstance(value[0], dict | str)
+        return (" to " if is_range else " or ").join(dict.fromkeys(map(_describe, value)))
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+AnyDegradation = Annotated[SerializeAsAny[DegradationOptions], by_name(DEGRADATIONS)]
+
+
+@DEGRADATIONS.declare
+class NoiseOptions(DegradationOptions):
+    """Gaussian noise alone. Its level may be given as `sigma` or as `noise`."""
+
+    name: str = "noise"
+    noise: Range[Fraction] = Field((0.05, 0.05), description="standard deviation, also called sigma; white is 1")
+
+    @classmethod
+    def rearrange(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {**{key: values[key] for key in values if key != "sigma"}, "noise": values["sigma"]}
+            if "sigma" in values
+            else values
+        )
+
+
+class ConvolutionOptions(DegradationOptions):
+    boundary: Literal["circular"] = Field("circular", description="the image wraps around")
+
+
+@DEGRADATIONS.declare
+class GaussianBlurOptions(ConvolutionOptions):
+    name: str = "gaussian_blur"
+    sigma: Range[Annotated[float, Field(ge=0, le=64)]] = Field((0.001, 4.0), description="width, in pixels")
+    size: KernelSize = Field(31, description="kernel size")
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.size < 4 * self.sigma[1]:
+            needed = int(6 * self.sigma[1]) | 1
+            raise ValueError(
+                f"a kernel of size {self.size} would cut off a blur of sigma {self.sigma[1]:g}: set size to {needed}"
+            )
+        return self
+
+
+@DEGRADATIONS.declare
+class DiffractionBlurOptions(ConvolutionOptions):
+    name: str = "diffraction_blur"
+    cutoff: float = Field(0.2, ge=0.01, le=0.25, description="pupil radius, in cycles per pixel")
+    aberration: float = Field(
+        0.15, ge=0, le=2, description="width of the range of Zernike coefficients 4 to 11, in waves"
+    )
+    size: KernelSize = Field(31, description="kernel size")
+
+
+@DEGRADATIONS.declare
+class MotionBlurOptions(ConvolutionOptions):
+    name: str = "motion_blur"
+    l: float = Field(0.6, ge=0.01, le=10, description="length scale of the trajectory")  # noqa: E741
+    sigma: Range[Annotated[float, Field(ge=0, le=10)]] = Field((1.0, 1.0), description="spread of the trajectory")
+    size: KernelSize = Field(31, description="kernel size; the blur scales with it")
+    fixed: Seed | None = Field(None, description="give every sample the one kernel with this number")
+
+
+@DEGRADATIONS.declare
+class KernelsOptions(ConvolutionOptions):
+    """The user's own kernels. A bundle holds their values and never their paths."""
+
+    name: str = "kernels"
+    kernel: Many[Location] = Field([], description="files or folders of kernels: images, .npy, .mat or text")
+    values: list[list[list[float]]] = Field([], description="the kernels themselves, as rows of numbers")
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if not self.kernel and not self.values:
+            raise ValueError("name the kernels with kernel=FILE")
+        if sum(len(row) for rows in self.values for row in rows) > MAX_KERNEL_VALUES:
+            raise ValueError(f"the kernels hold more than {MAX_KERNEL_VALUES:,} values in all")
+        for rows in self.values:
+            if len({len(row) for row in rows}) != 1 or max(len(rows), len(rows[0])) > MAX_KERNEL_SIZE:
+                raise ValueError(f"a kernel is a rectangle of at most {MAX_KERNEL_SIZE} rows and columns")
+            if not 0 < sum(map(sum, rows)) < 1e30:
+                raise ValueError("a kernel's values must have a positive sum")
+        return self
+
+
+@DEGRADATIONS.declare
+class DownsampleOptions(ConvolutionOptions):
+    name: str = "downsample"
+    factor: Whole = Field(2, ge=2, le=16, description="bicubic reduction")
+    resize: Literal["matlab", "deepinv"] = Field(
+        "matlab", description="whose sampling grid; they differ by up to a pixel"
+    )
+
+    @property
+    def downscale(self) -> int:
+        return self.factor
+
+
+@DEGRADATIONS.declare
+class PixelMaskOptions(DegradationOptions):
+    masks: ClassVar[bool] = True
+    name: str = "pixel_mask"
+    p: Range[Fraction] = Field((0.1, 0.9), description="chance that a pixel is lost, in all its channels")
+
+
+@DEGRADATIONS.declare
+class BrushMaskOptions(DegradationOptions):
+    masks: ClassVar[bool] = True
+    name: str = "brush_mask"
+    strokes: Range[Annotated[Whole, Field(ge=0, le=64)]] = Field(
+        (2, 6), description="strokes, each of 4 straight parts"
+    )
+    length: Range[Fraction] = Field((0.05, 0.25), description="of each part, over the image's shorter side")
+    width: Range[Fraction] = Field((0.02, 0.06), description="of the brush, over the image's shorter side")
+
+
+@DEGRADATIONS.declare
+class JpegOptions(DegradationOptions):
+    linear: ClassVar[bool] = False
+    name: str = "jpeg"
+    quality: Range[Annotated[float, Field(ge=1, le=100)]] = Field((20.0, 100.0), description="JPEG quality")
+
+
+@DEGRADATIONS.declare
+class MixtureOptions(DegradationOptions):
+    """Each sample gets one of several degradations. A key that just one of them has may be set on the mixture."""
+
+    name: str = "mixture"
+    of: Many[AnyDegradation] = Field(min_length=1, max_length=16, description="the degradations")
+    weights: Many[Annotated[float, Field(ge=0, le=1e6)]] | None = Field(
+        None, description="their shares; equal unless set"
+    )
+
+    @classmethod
+    def rearrange(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values, parts = dict(values), as_list(values.get("of", []))
+        names = [part.get("name") if isinstance(part, dict) else part for part in parts]
+        keys: list[list[str]] = [DEGRADATIONS.find(name).key_names() if isinstance(name, str) else [] for name in names]
+        for key in [key for key in values if key not in cls.key_names()]:
+            owners = [number for number in range(len(parts)) if key in keys[number]]
+            if len(owners) > 1:
+                raise ValueError(
+                    f"several parts have {key}: set " + " or ".join(f"of.{n}.{key} for {names[n]}" for n in owners)
+                )
+            if owners:
+                parts[owners[0]] = overlay(parts[owners[0]], {key: values.pop(key)})
+        return {**values, "of": parts}
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.weights is not None and (len(self.weights) != len(self.of) or not any(self.weights)):
+            raise ValueError(f"give {len(self.of)} weights, one for each part, not all zero")
+        if any(isinstance(part, MixtureOptions) for part in self.of):
+            raise ValueError("a mixture cannot hold a mixture: list all the parts in one")
+        if len({part.downscale for part in self.of}) > 1:
+            raise ValueError("the parts must all give images of one size")
+        return self
+
+    @property
+    def downscale(self) -> int:
+        return self.of[0].downscale
+
+    def leaves(self) -> Iterator[DegradationOptions]:
+        yield from self.of
+
+    def describe(self) -> str:
+        keys = self.shown()
+        return _describe(
+            {**keys, "weights": ":".join(f"{weight:g}" for weight in self.weights)} if self.weights else keys
+        )
+
+
+def check_pair(network: NetworkOptions, degradation: DegradationOptions) -> None:
+    """Refuse a network and a degradation that cannot make a prior."""
+    name = network.title
+    unmasked = [part.name for part in degradation.leaves() if not part.masks]
+    if network.side_input == "mask" and unmasked:
+        raise FireTrainError(
+            f"{name} fills the holes of a mask, so it cannot undo {unmasked[0]}. "
+            "Use degradation=pixel_mask or brush_mask."
+        )
+    if network.upscale > 1 and network.upscale != degradation.downscale:
+        raise FireTrainError(
+            f"{name} enlarges {network.upscale} times, but {degradation.name} reduces {degradation.downscale} times. "
+            f"Use degradation=downsample degradation.factor={network.upscale}."
+        )
+    if network.input == "adjoint" and (network.upscale > 1 or not all(part.linear for part in degradation.leaves())):
+        raise FireTrainError(
+            "network.input=adjoint needs a linear degradation and a network that keeps the image's size."
+        )

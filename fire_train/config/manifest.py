@@ -1,0 +1,124 @@
+"""The JSON manifest in a bundle's header. Reading it needs no torch and reads no tensor."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from fire_train.config.degradations import AnyDegradation, check_pair
+from fire_train.config.fields import Options
+from fire_train.config.networks import AnyNetwork
+from fire_train.config.problems import ProblemName
+from fire_train.config.solvers import FireSettings, narrow
+from fire_train.errors import FireTrainError
+
+FORMAT = 1
+METADATA_KEY = "fire_train"
+OPTIMIZER_PREFIX = "optimizer/"
+MAX_HEADER_BYTES = 16_000_000
+
+Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+class Provenance(Options):
+    """Where a prior came from. It names no local path."""
+
+    recipe: Text | None = None
+    preset: Text | None = None
+    steps: int = Field(0, ge=0)
+    seed: int | None = None
+    data_fingerprint: Text | None = None
+    data_images: int | None = None
+    starting_weights: Text = "scratch"
+    licence: Text | None = None
+
+
+class TrainingState(Options):
+    """What a checkpoint holds beyond a bundle, apart from the optimiser's tensors."""
+
+    micro_batch: int = Field(ge=1)
+    skipped: int = Field(ge=0)
+
+
+class Manifest(Options):
+    format: int = FORMAT
+    network: AnyNetwork
+    degradation: AnyDegradation
+    solvers: dict[ProblemName, FireSettings] = {}
+    scores: dict[Text, dict[Text, float]] = {}
+    provenance: Provenance = Field(default_factory=Provenance)
+    training: TrainingState | None = None
+
+    @model_validator(mode="after")
+    def _self_contained(self) -> Self:
+        narrowed = [narrow(self.degradation, settings.degradation) for settings in self.solvers.values()]
+        for degradation in (self.degradation, *narrowed):
+            check_pair(self.network, degradation)
+            if any(getattr(part, "kernel", None) for part in degradation.leaves()):
+                raise ValueError("a bundle holds its kernels' values, not their paths")
+        return self
+
+
+def _read_header(path: Path) -> dict[str, Any]:
+    """A safetensors header: its length in 8 bytes, then JSON. The library would import numpy for this."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+            length = int.from_bytes(start[:8], "little")
+            if start[8:] != b"{":
+                raise FireTrainError(
+                    f"{path} is not a prior bundle. If it holds weights, `fire-train import` makes one."
+                )
+            if length > MAX_HEADER_BYTES:
+                raise FireTrainError(f"{path} is not a prior bundle: its header is over {MAX_HEADER_BYTES:,} bytes.")
+            header = json.loads(b"{" + file.read(max(length - 1, 0)))
+        whole = 8 + length + max((entry["data_offsets"][1] for entry in _tensors(header).values()), default=0)
+        if (size := path.stat().st_size) != whole:
+            raise FireTrainError(
+                f"{path} is truncated or damaged: it has {size:,} bytes, not {whole:,}. Copy it again."
+            )
+    except OSError as error:
+        raise FireTrainError(f"Cannot read the bundle {path}: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise FireTrainError(f"{path} is truncated or damaged: its header is unreadable. Copy it again.") from error
+    return header
+
+
+def _tensors(header: dict[str, Any]) -> dict[str, Any]:
+    return {name: entry for name, entry in header.items() if name != "__metadata__"}
+
+
+def is_bundle(path: Path) -> bool:
+    try:
+        return METADATA_KEY in (_read_header(path).get("__metadata__") or {})
+    except FireTrainError:
+        return False
+
+
+def stored_values(path: Path) -> int:
+    """How many numbers the bundle's network holds."""
+    tensors = _tensors(_read_header(path))
+    return sum(math.prod(entry["shape"]) for name, entry in tensors.items() if not name.startswith(OPTIMIZER_PREFIX))
+
+
+def read_manifest(path: Path) -> Manifest:
+    metadata = _read_header(path).get("__metadata__") or {}
+    if METADATA_KEY not in metadata:
+        raise FireTrainError(
+            f"{path} holds tensors but is not a prior bundle. `fire-train import` makes one from weights."
+        )
+    try:
+        values = json.loads(metadata[METADATA_KEY])
+        version = int(values["format"])
+    except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
+        raise FireTrainError(f"{path} is damaged: its manifest is unreadable.") from error
+    if version > FORMAT:
+        raise FireTrainError(
+            f"{path} has bundle format {version}, newer than this release's {FORMAT}. Upgrade fire-train."
+        )
+    try:
+        return Manifest.check(values)
+    except FireTrainError as error:
+        raise FireTrainError(f"The manifest of {path} cannot be used.\n{error}") from None

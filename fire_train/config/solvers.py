@@ -1,0 +1,97 @@
+"""The keys under `solver`, and the settings that a bundle carries for each problem."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, TypeAdapter
+
+from fire_train.config.degradations import AnyDegradation, DegradationOptions, MixtureOptions
+from fire_train.config.fields import Many, Options, Whole, as_list
+from fire_train.config.layers import overlay
+from fire_train.config.problems import ProblemName
+
+Iterations = Annotated[Whole, Field(ge=1, le=100_000)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+Gamma = Annotated[float, Field(ge=0, le=100)]
+SolverName = Literal["fire", "pnp", "none", "direct", "dpir", "diffpir", "drp", "sharp"]
+
+
+class FireSettings(Options):
+    """How one prior is best used in FiRe-HQS on one problem."""
+
+    lam: Positive = Field(50.0, description="weight of the data term")
+    gamma: Gamma = Field(1.0, description="step of the prior")
+    iterations: Iterations = 20
+    average: bool = True
+    shift: bool = False
+    output: Literal["x", "u"] = "x"
+    degradation: dict[str, JsonValue] = Field({}, description="keys of the prior's degradation to narrow")
+
+
+class SolverOptions(Options):
+    """A key that is left unset comes from the prior's bundle, or else from the solver's defaults."""
+
+    name: SolverName = Field("fire", description="fire, pnp, none, direct, dpir, diffpir, drp or sharp")
+    lam: Positive | None = Field(None, description="weight of the data term; DiffPIR's lambda")
+    gamma: Many[Gamma] | None = Field(None, description="step of each prior")
+    iterations: Iterations | None = Field(None, description="number of iterations")
+    average: bool | None = Field(None, description="feed back the running mean of the second half's iterates")
+    shift: bool | None = Field(None, description="roll the image at random before the priors")
+    output: Literal["x", "u"] | None = Field(None, description="which iterate is the result")
+    step: Positive | None = Field(None, description="ShaRP's step size")
+    tau: Positive | None = Field(None, description="ShaRP's weight of the prior")
+    mu: Positive | None = Field(None, description="DRP's weight of the prior")
+    stages: Many[Iterations] | None = Field(None, description="DRP's iterations with each prior in turn")
+    cg_iterations: Iterations | None = Field(None, description="DRP's conjugate-gradient steps")
+    zeta: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="DiffPIR's share of fresh noise")
+
+
+_HQS_KEYS = ("lam", "gamma", "iterations", "average", "shift", "output")
+SOLVER_KEYS: dict[str, tuple[str, ...]] = {
+    "fire": _HQS_KEYS,
+    "pnp": _HQS_KEYS,
+    "none": (),
+    "direct": (),
+    "dpir": (),
+    "diffpir": ("lam", "iterations", "zeta"),
+    "drp": ("gamma", "iterations", "stages", "mu", "cg_iterations"),
+    "sharp": ("gamma", "iterations", "step", "tau"),
+}
+
+
+class _Narrowed(Options):
+    degradation: AnyDegradation
+
+
+def narrow(trained: DegradationOptions, keys: dict[str, Any]) -> DegradationOptions:
+    """`trained` with some keys changed. Naming one part of a mixture keeps that part alone."""
+    base = trained.plain()
+    for part in trained.leaves():
+        if isinstance(trained, MixtureOptions) and part.name == keys.get("name"):
+            base = {**part.plain(), "noise": max(part.noise, trained.noise)}
+    return _Narrowed.check({"degradation": overlay(base, keys)}).degradation
+
+
+def fitted(solvers: dict[ProblemName, FireSettings], trained: DegradationOptions) -> dict[ProblemName, FireSettings]:
+    """A recipe's solver settings, kept inside the degradation that the network really knows."""
+    return {
+        name: each.model_copy(update={"degradation": _within(trained, each.degradation)})
+        for name, each in solvers.items()
+    }
+
+
+def _within(trained: DegradationOptions, keys: dict[str, Any]) -> dict[str, Any]:
+    """The part of a recipe's narrowing that suits what was really trained, which the user may have changed.
+
+    A prior must never be asked to undo a kind or a strength of degradation that it has not seen.
+    """
+    name = keys.get("name", trained.name)
+    if name not in (trained.name, *(part.name for part in trained.leaves())):
+        name, keys = trained.name, {key: keys[key] for key in keys if key == "noise"}
+    seen = narrow(trained, {"name": name})
+    fitted: dict[str, Any] = {**keys, "name": name}
+    for key in keys:
+        if isinstance(bounds := getattr(seen, key, None), tuple):
+            wanted = TypeAdapter(list[float]).validate_python(as_list(keys[key]))
+            fitted[key] = [min(max(value, bounds[0]), bounds[1]) for value in (wanted[0], wanted[-1])]
+    narrowed = narrow(trained, fitted).plain()
+    return {key: narrowed.get(key, fitted[key]) for key in fitted}

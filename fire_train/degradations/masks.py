@@ -1,0 +1,73 @@
+"""Masks. 1 is observed and 0 is a hole, in all channels alike."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fire_train.config.degradations import BrushMaskOptions, PixelMaskOptions
+from fire_train.config.problems import MaskFileOptions
+from fire_train.degradations.base import Degradation
+from fire_train.errors import FireTrainError
+from fire_train.images import read_pixels
+from fire_train.physics import Mask
+from fire_train.registry import DEGRADATIONS
+from fire_train.seeds import Rng
+
+PARTS_PER_STROKE = 4
+VALUES_PER_PASS = 2**24
+
+
+@DEGRADATIONS.register(PixelMaskOptions)
+class PixelMask(Degradation):
+    def operator(self, x: Tensor, rng: Rng) -> Mask:
+        return Mask(rng.split("pixels").uniform(1, *x.shape[-2:]) >= rng.split("p").between(self.options.p, 1, 1, 1))
+
+
+@DEGRADATIONS.register(BrushMaskOptions)
+class BrushMask(Degradation):
+    """Strokes of a round brush. Each starts anywhere in the image and zigzags on."""
+
+    def operator(self, x: Tensor, rng: Rng) -> Mask:
+        (height, width), (fewest, most) = x.shape[-2:], self.options.strokes
+        side, shape = min(height, width), (most, PARTS_PER_STROKE)
+        drawn = torch.arange(most, device=x.device) < fewest + rng.split("count").below(most - fewest + 1, 1)
+        radius = (rng.split("width").between(self.options.width, most) * side / 2).clamp_min(0.5)
+        reach = torch.where(drawn, radius.square(), -1).repeat_interleave(PARTS_PER_STROKE, 1)
+        length = rng.split("length").between(self.options.length, *shape) * side
+        angle = rng.split("angle").between((0, math.tau), *shape)
+        down, right = length * angle.sin(), length * angle.cos()
+        top = rng.split("row").between((0, height - 1), most, 1) + down.cumsum(2) - down
+        left = rng.split("column").between((0, width - 1), most, 1) + right.cumsum(2) - right
+
+        rows, columns = torch.arange(height, device=x.device)[:, None], torch.arange(width, device=x.device)
+        segments = torch.stack([part.flatten(1) for part in (top, left, down, right, reach)])[..., None, None]
+        holes = torch.zeros(len(x), 1, height, width, dtype=torch.bool, device=x.device)
+        for top, left, down, right, reach in segments.split(max(1, VALUES_PER_PASS // holes.numel()), dim=2):
+            dy, dx, squared = rows - top, columns - left, (down.square() + right.square()).clamp_min(1e-6)
+            along = (dy * (down / squared) + dx * (right / squared)).clamp_(0, 1)
+            distance = torch.addcmul(dy, along, -down).square_() + torch.addcmul(dx, along, -right).square_()
+            holes |= (distance <= reach).any(1, keepdim=True)
+        return Mask(~holes)
+
+
+class MaskFile(Degradation):
+    """The same mask for every image: an image that is white where observed."""
+
+    def __init__(self, options: MaskFileOptions) -> None:
+        super().__init__(options)
+        gray = read_pixels(options.file).mean(axis=2)
+        if gray.min() == gray.max():
+            raise FireTrainError(
+                f"The mask {options.file} has one value throughout. "
+                "Make it white where observed and black in the holes."
+            )
+        self.observed = torch.from_numpy(gray > (gray.min() + gray.max()) / 2)
+
+    def operator(self, x: Tensor, rng: Rng) -> Mask:
+        if self.observed.shape != x.shape[-2:]:
+            (rows, columns), (height, width) = self.observed.shape, x.shape[-2:]
+            raise FireTrainError(
+                f"The mask {self.options.file} is {columns}x{rows}, but an image is {width}x{height}. They must match."
+            )
+        return Mask(self.observed.to(x.device).expand(len(x), 1, -1, -1))

@@ -1,0 +1,1 @@
+"""Methods, run on the same measurements and scored under one protocol."""

@@ -1,0 +1,189 @@
+"""From rows to what people read: tables of means and differences, crops, curves and the protocol."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from fire_train.config.problems import ProblemOptions
+from fire_train.degradations import build_degradation
+from fire_train.evaluation.cases import Case, measure
+from fire_train.evaluation.methods import Method
+from fire_train.evaluation.scoring import Row, Scorer
+from fire_train.metrics import paired_interval
+from fire_train.pictures import central_crop, to_picture
+from fire_train.reports.charts import line_chart
+from fire_train.reports.page import Gallery, Picture, Section
+from fire_train.reports.tables import Best, Table, write_csv
+
+SHOWN_IMAGES = 3
+CROP = 128
+DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
+
+
+@dataclass(frozen=True)
+class Study:
+    cases: Sequence[Case]
+    problems: Sequence[ProblemOptions]
+    methods: Sequence[Method]
+    rows: Sequence[Row]
+    scorer: Scorer
+    picture: Callable[[Row], np.ndarray]
+    baseline: str | None = None
+    paper_note: str | None = None
+
+    @cached_property
+    def cells(self) -> dict[tuple[str, str], list[Row]]:
+        cells = defaultdict(list)
+        for row in self.rows:
+            cells[row.method, row.problem].append(row)
+        return cells
+
+    @property
+    def metrics(self) -> list[str]:
+        return ["psnr", "ssim", "lpips"] if self.scorer.lpips else ["psnr", "ssim"]
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys(row.seed for row in self.rows))
+
+    def mean(self, method: str, problem: str, metric: str) -> float:
+        """NaN if any row is missing or diverged."""
+        return fmean(getattr(row, metric) for row in self.cells[method, problem])
+
+    def means(self, method: str) -> dict[str, dict[str, float]]:
+        return {
+            p.name: {name: self.mean(method, p.name, name) for name in (*self.metrics, "input_psnr")}
+            for p in self.problems
+        }
+
+    def write_results(self, path: Path) -> None:
+        columns = ["image", "problem", "method", "seed", *self.metrics, "input_psnr", "seconds", "status"]
+        write_csv(path, columns, ([getattr(row, name) for name in columns] for row in self.rows))
+
+    def tables(self) -> list[Table]:
+        differences = self.differences_table()
+        return [self.scores_table(), differences] if differences.rows else [self.scores_table()]
+
+    def scores_table(self) -> Table:
+        shown = [
+            *self.metrics[:1],
+            *(["paper"] if any(m.options.paper for m in self.methods) else []),
+            *self.metrics[1:],
+        ]
+        columns = [(problem.name, metric) for problem in self.problems for metric in shown]
+        rows = [[method.label, *(self._cell(method, *column) for column in columns)] for method in self.methods]
+        if ran := [method.label for method in self.methods if not method.missing]:
+            inputs = (
+                f"{self.mean(ran[0], problem, 'input_psnr'):.2f}" if metric == "psnr" else ""
+                for problem, metric in columns
+            )
+            rows.insert(0, ["degraded input", *inputs])
+        notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
+        headings = [(problem, metric if metric == "paper" else metric.upper()) for problem, metric in columns]
+        return Table([("", "method"), *headings], rows, self.protocol(), notes)
+
+    def _cell(self, method: Method, problem: str, metric: str) -> str:
+        if metric == "paper":
+            return "".join(f"{score:.2f}" for name, score in method.options.paper.items() if name == problem)
+        rows = self.cells[method.label, problem]
+        if failed := sum(row.status != "ok" for row in rows):
+            return "" if metric != "psnr" else "missing" if method.missing else f"diverged {failed}/{len(rows)}"
+        value = self.mean(method.label, problem, metric)
+        rivals = [mean for other in self.methods if not math.isnan(mean := self.mean(other.label, problem, metric))]
+        text = "n/a" if math.isnan(value) else f"{value:.{DIGITS[metric]}f}"
+        return Best(text) if len(rivals) > 1 and value == (min if metric == "lpips" else max)(rivals) else text
+
+    def differences_table(self) -> Table:
+        ran = [method.label for method in self.methods if not method.missing]
+        baseline = self.baseline or next(iter(ran), "")
+        others = [label for label in ran if label != baseline and baseline in ran]
+        rows = [[label, *(self._difference(label, baseline, p.name) for p in self.problems)] for label in others]
+        pairs = "images, each averaged over its seeds" if len(self.cases) > 1 else "seeds"
+        caption = f"PSNR minus that of {baseline}, in dB, with the 95% Student t interval of the paired differences over {pairs}."
+        return Table([("", "method"), *(("", problem.name) for problem in self.problems)], rows, caption)
+
+    def _difference(self, method: str, baseline: str, problem: str) -> str:
+        """Seeds of one image are not independent evidence about other images, so they are averaged first."""
+        base = {(row.image, row.seed): row.psnr for row in self.cells[baseline, problem]}
+        pairs = defaultdict(list)
+        for row in self.cells[method, problem]:
+            pairs[row.image if len(self.cases) > 1 else str(row.seed)].append(row.psnr - base[row.image, row.seed])
+        mean, low, high = paired_interval([sum(values) / len(values) for values in pairs.values()])
+        return (
+            "n/a" if math.isnan(mean) else f"{mean:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
+        )
+
+    def protocol(self) -> str:
+        count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, seed{'s' * (len(self.seeds) != 1)} {', '.join(map(str, self.seeds))}."
+        problems = "; ".join(f"{problem.name}: {problem.degradation().describe()}" for problem in self.problems)
+        precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.priors if prior}
+        networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
+        lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
+        return " ".join(
+            filter(
+                None,
+                [count, self.scorer.protocol.describe(), lpips, networks, f"Problems: {problems}.", self.paper_note],
+            )
+        )
+
+    def scores_section(self, title: str) -> Section:
+        return Section(title, tables=self.tables())
+
+    def details(self) -> list[Section]:
+        ran = [method for method in self.methods if not method.missing]
+        settings = [[m.label, problem.name, m.plan(problem).describe()] for m in ran for problem in self.problems]
+        charts = [
+            line_chart(p.name, "iteration", "PSNR (dB)", lines)
+            for p in self.problems
+            if (lines := self._curves(p.name))
+        ]
+        galleries = [
+            self._gallery(case, problem, ran) for problem in self.problems for case in self.cases[:SHOWN_IMAGES]
+        ]
+        return [
+            Section(
+                "Side by side",
+                [f"The central {CROP} pixels of the first images. Scores are of the whole image."],
+                galleries=galleries,
+            ),
+            *([Section("Convergence", charts=charts)] if charts else []),
+            Section(
+                "Solver settings",
+                tables=[Table([("", "method"), ("", "problem"), ("", "settings")], settings, numeric=False)],
+            ),
+        ]
+
+    def _curves(self, problem: str) -> dict[str, tuple[list[float], list[float]]]:
+        curves = {
+            m.label: [fmean(at) for at in zip(*(row.curve for row in self.cells[m.label, problem]), strict=True)]
+            for m in self.methods
+        }
+        return {label: (list(range(1, len(curve) + 1)), curve) for label, curve in curves.items() if len(curve) > 1}
+
+    def _gallery(self, case: Case, problem: ProblemOptions, methods: Sequence[Method]) -> Gallery:
+        truth, measured, _ = measure(
+            [case], build_degradation(problem.degradation()), self.seeds[0], self.scorer.device
+        )
+        rows = [next(row for row in self.cells[m.label, problem.name] if row.image == case.name) for m in methods]
+        pictures = [
+            Picture(to_picture(truth[0]), "truth"),
+            Picture(
+                to_picture(measured.as_image(truth)[0]),
+                "degraded input",
+                f"{rows[0].input_psnr:.2f} dB" if rows else "",
+            ),
+            *(
+                Picture(self.picture(row), row.method, f"{row.psnr:.2f} dB" if row.status == "ok" else row.status)
+                for row in rows
+            ),
+        ]
+        return Gallery(
+            f"{problem.name}: {case.name}",
+            [picture._replace(pixels=central_crop(picture.pixels, CROP)) for picture in pictures],
+        )

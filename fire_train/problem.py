@@ -1,0 +1,42 @@
+"""A measurement with the operator that made it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fire_train.physics import Physics
+
+
+@dataclass(frozen=True)
+class InverseProblem:
+    """y = Ax + e, for a batch. It never holds the truth x.
+
+    `physics` is one of `fire_train.physics` or any linear physics of deepinv. `sigma` is the standard deviation of
+    e, as one number or one per sample.
+    """
+
+    y: Tensor
+    physics: Any
+    sigma: Tensor | float = 0.0
+
+    def prox(self, u: Tensor, lam: float) -> Tensor:
+        """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2."""
+        return self.physics.prox_l2(u, self.y, lam)
+
+    def start(self) -> Tensor:
+        """x0: A^T y, the pseudo-inverse where y is smaller than the image, or the masked image filled."""
+        if isinstance(self.physics, Physics):
+            return self.physics.estimate(self.y)
+        x = self.physics.A_adjoint(self.y)
+        return x if x.shape == self.y.shape else self.physics.A_dagger(self.y)
+
+    @property
+    def reduces(self) -> bool:
+        """Whether y has fewer rows and columns than the image."""
+        return any(getattr(part, "factor", 1) > 1 for part in getattr(self.physics, "parts", [self.physics]))
+
+    def as_image(self, like: Tensor) -> Tensor:
+        """The measurement at the size of `like`, for showing and scoring."""
+        image = self.start() if self.reduces else self.y
+        return image[..., : like.shape[-2], : like.shape[-1]]

@@ -1,0 +1,1 @@
+"""Tables, charts and pages. Whatever text they are given stays text."""

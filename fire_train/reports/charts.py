@@ -1,0 +1,77 @@
+"""Charts, as SVG in a data URL."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
+DASHES = ("-", "--", ":")  # for when the ten colours run out
+
+
+@contextmanager
+def _axes(title: str, x_label: str, y_label: str, svg: io.BytesIO, extra_height: float = 0) -> Iterator[Any]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # the browser has the missing glyphs
+        figure = Figure((4.2, 2.9 + extra_height), layout="constrained")
+        yield figure.add_subplot(title=_printable(title), xlabel=_printable(x_label), ylabel=_printable(y_label))
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
+def _url(svg: io.BytesIO) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def line_chart(
+    title: str,
+    x_label: str,
+    y_label: str,
+    lines: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    from_zero: bool = False,
+) -> str:
+    with _axes(title, x_label, y_label, svg := io.BytesIO(), 0.17 * len(lines) * (len(lines) > 1)) as axes:
+        drawn = [
+            axes.plot(x, y, DASHES[n // 10 % 3], marker="." if len(x) <= 12 else "")[0]
+            for n, (x, y) in enumerate(lines.values())
+        ]
+        axes.grid(alpha=0.25)
+        if from_zero:
+            axes.set_ylim(bottom=0)
+        if len(lines) > 1:
+            axes.figure.legend(
+                drawn, [f" {_printable(label)}" for label in lines], loc="outside lower left", frameon=False
+            )
+    return _url(svg)
+
+
+def heat_map(title: str, x_label: str, y_label: str, grid: Mapping[tuple[float, float], float], digits: str) -> str:
+    xs, ys = (sorted(set(axis)) for axis in zip(*grid, strict=True))
+    with _axes(title, x_label, y_label, svg := io.BytesIO()) as axes:
+        values = np.array([[grid.get((x, y), np.nan) for x in xs] for y in ys])
+        shades = axes.imshow(values, origin="lower", aspect="auto", cmap="viridis").norm
+        axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
+        axes.set_yticks(range(len(ys)), [f"{y:g}" for y in ys])
+        for (x, y), value in grid.items():
+            text, colour = (
+                ("diverged", "black")
+                if np.isnan(value)
+                else (format(value, digits), "white" if shades(value) < 0.6 else "black")
+            )
+            axes.text(xs.index(x), ys.index(y), text, ha="center", va="center", color=colour, size=8)
+    return _url(svg)

@@ -1,0 +1,94 @@
+"""A network with its input conventions: R in the paper."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions
+from fire_train.errors import FireTrainError
+from fire_train.problem import InverseProblem
+from fire_train.registry import NETWORKS
+from fire_train.restorers.lama import LaMa
+from fire_train.restorers.restormer import Restormer
+from fire_train.restorers.zoo import ZooNetwork, native_options, recognise
+from fire_train.weights import load_weights
+
+FREE_VALUES = 60_000_000  # a network may be this much larger than its weights before it is refused unbuilt
+
+NETWORKS.register(RestormerOptions)(lambda options: Restormer(**options.model_dump(exclude={"name", "input"})))
+NETWORKS.register(LamaOptions)(lambda options: LaMa(**options.model_dump(exclude={"name", "input"})))
+
+
+class Restorer(nn.Module):
+    """Turns a measurement into an image. The network runs in bf16 when `bf16` is set; what comes out is fp32."""
+
+    def __init__(self, network: nn.Module, options: NetworkOptions) -> None:
+        super().__init__()
+        self.network, self.options, self.bf16 = network, options, False
+
+    def forward(self, problem: InverseProblem) -> Tensor:
+        image = problem.y
+        if image.ndim != 4 or image.shape[1] != 3:
+            raise FireTrainError(f"A prior takes RGB images of shape (N, 3, H, W), but got {tuple(image.shape)}.")
+        if self.options.input == "adjoint":
+            image = problem.physics.A_adjoint(image)
+        elif self.options.upscale == 1 and problem.reduces:
+            image = problem.start()
+        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
+            return self.network(image, *self._side_input(problem)).float()
+
+    def _side_input(self, problem: InverseProblem) -> list[Tensor]:
+        if self.options.side_input == "noise_level":
+            return [problem.y.new_zeros(len(problem.y)) + problem.sigma]
+        if self.options.side_input != "mask":
+            return []
+        if (observed := getattr(problem.physics, "observed", None)) is None:
+            raise FireTrainError("An inpainting network needs a mask: give it fire_train.physics.Mask(observed).")
+        return [observed]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights, under the keys of the network's authors."""
+        return (self.network.model if isinstance(self.network, ZooNetwork) else self.network).state_dict()
+
+
+def scratch_restorer(options: NetworkOptions, seed: int) -> Restorer:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = NETWORKS.build(options)
+        getattr(network, "init_for_training", lambda: None)()
+    return Restorer(network, options)
+
+
+def loaded_restorer(options: NetworkOptions, tensors: Mapping[str, Tensor], source: str) -> Restorer:
+    if isinstance(options, ImportedOptions):
+        network = recognise(tensors)
+        if _describe(network).plain() != {**options.plain(), "input": "y"}:
+            raise FireTrainError(
+                f"{source} holds a {network.architecture} x{network.scale}, not the {options.architecture} described."
+            )
+        return Restorer(network, options)
+    with torch.device("meta"):
+        needed = sum(tensor.numel() for tensor in NETWORKS.build(options).state_dict().values())
+    found = sum(tensor.numel() for tensor in tensors.values())
+    if needed > found + FREE_VALUES:
+        raise FireTrainError(
+            f"The weights in {source} hold {found:,} values, but this {options.name} needs {needed:,}."
+        )
+    with torch.random.fork_rng(devices=[]):
+        network = NETWORKS.build(options)
+    load_weights(network, tensors, source)
+    return Restorer(network, options)
+
+
+def detect_network(tensors: Mapping[str, Tensor]) -> tuple[NetworkOptions, Mapping[str, Tensor]]:
+    """Which network these weights belong to, and the weights under that network's keys."""
+    if native := native_options(tensors):
+        return NETWORKS.find(native["name"]).check(native, under="network"), tensors
+    network = recognise(tensors)
+    return _describe(network), network.model.state_dict()
+
+
+def _describe(network: ZooNetwork) -> ImportedOptions:
+    takes = "mask" if network.takes_mask else "noise_level" if network.takes_noise_level else None
+    return ImportedOptions.check({"architecture": network.architecture, "scale": network.scale, "takes": takes})

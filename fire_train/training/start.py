@@ -1,0 +1,46 @@
+"""The prior that a run starts from, and which of its layers train."""
+
+from pathlib import Path
+
+from fire_train.config.manifest import Provenance
+from fire_train.config.training import TrainConfig
+from fire_train.conversion import read_any_weights
+from fire_train.degradations import Degradation
+from fire_train.errors import FireTrainError, nearest
+from fire_train.prior import Prior
+from fire_train.published import PUBLISHED, fetch_published
+from fire_train.restorers.restorer import loaded_restorer, scratch_restorer
+
+WITHOUT_A_DOWNLOAD = "Give a local copy with init=FILE, or try preset=demo, which downloads nothing."
+
+
+def starting_prior(config: TrainConfig, degradation: Degradation) -> Prior:
+    if config.init == "scratch":
+        restorer, origin = scratch_restorer(config.network, config.seed), Provenance.check({})
+    else:
+        tensors, origin = read_any_weights(_weights_file(config.init))
+        restorer = loaded_restorer(config.network, tensors, config.init)
+    known = {"recipe": config.recipe, "preset": config.preset and Path(config.preset).stem, "seed": config.seed}
+    if config.init in PUBLISHED:
+        known |= {"starting_weights": config.init, "licence": PUBLISHED[config.init].licence}
+    return Prior(restorer, degradation, config.solvers, Provenance.check({**origin.plain(), **known}))
+
+
+def _weights_file(init: str) -> Path:
+    if init in PUBLISHED:
+        return fetch_published(init, WITHOUT_A_DOWNLOAD)
+    if not Path(init).exists():
+        names = ["scratch", *PUBLISHED]
+        raise FireTrainError(
+            f"init: there is no file {init}. Did you mean {nearest(Path(init).name, names)}?\n"
+            f"Give a weights file, a bundle, or one of {', '.join(names)}."
+        )
+    return Path(init)
+
+
+def choose_trained_layers(prior: Prior, config: TrainConfig) -> None:
+    network = prior.restorer.network
+    prior.train().requires_grad_(config.trainable == "all")
+    if config.trainable == "last4":
+        for convolution in network.last_convolutions():  # type: ignore[operator]
+            convolution.requires_grad_(True)
