@@ -2,9 +2,22 @@
 
 import ctypes
 import platform
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from fire_train.restorers import lama, restormer
+from fire_train.restorers.cuda_graphs import Replayed
+from fire_train.restorers.restormer_ops import triton_works
+
+CALLS_TO_RECORD = 8
+CALLS_TO_COMPILE_TRAINING = 1000
+CALLS_TO_COMPILE_INFERENCE = 20_000
+MAX_RECORDED_PIXELS = 1 << 20
+MAX_COMPILED_SHAPES = 2
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -18,5 +31,64 @@ def prepare_process(device: torch.device | str) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves all blocks of one width and size."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 64)
+    return torch.compile(function, dynamic=False)
+
+
+class Compiled:
+    """Stands in for a block's method. It compiles for the first shapes that come, and runs others as they are."""
+
+    def __init__(self, block: nn.Module, name: str, with_gradient: bool) -> None:
+        self.block, self.name, self.with_gradient = block, name, with_gradient
+        self.shapes: set[Hashable] = set()
+
+    def __call__(self, x: Tensor, *others: Any) -> Any:
+        function = getattr(type(self.block), self.name)
+        if x.is_cuda and x.requires_grad == self.with_gradient:
+            if len(self.shapes) < MAX_COMPILED_SHAPES:
+                self.shapes.add((x.shape, x.dtype))
+            if (x.shape, x.dtype) in self.shapes:
+                function = _compiled(function)
+        return function(self.block, x, *others)
+
+
+def _compile(blocks: list[nn.Module], name: str, with_gradient: bool) -> None:
+    for block in blocks:
+        current = vars(block).get(name)
+        if not (isinstance(current, Compiled) and current.with_gradient == with_gradient):
+            setattr(block, name, Compiled(block, name, with_gradient))
+
+
+def _record(network: nn.Module, name: str, modules: list[nn.Module], channels: int) -> None:
+    if name not in vars(network):
+        method = partial(getattr(type(network), name), network)
+        setattr(network, name, Replayed(method, modules, channels * MAX_RECORDED_PIXELS))
+
+
 def accelerate(network: nn.Module, device: torch.device | str, calls: int, training: bool) -> None:
     """Switches on whatever pays for itself within `calls` forward calls of one shape."""
+    device = torch.device(device)
+    if device.type != "cuda" or calls < CALLS_TO_RECORD:
+        return
+    compiles = calls >= (CALLS_TO_COMPILE_TRAINING if training else CALLS_TO_COMPILE_INFERENCE) and triton_works(device)
+    for module in network.modules():
+        if isinstance(module, restormer.Restormer):
+            if compiles:
+                _compile(
+                    [block for block in module.modules() if isinstance(block, restormer.Block)], "forward", training
+                )
+            if not training:
+                _record(module, "forward", [module], channels=3)
+        elif isinstance(module, lama.LaMa):
+            if compiles:
+                _compile(
+                    [*module.trunk],
+                    "add",
+                    training and any(p.requires_grad for b in module.trunk for p in b.parameters()),
+                )
+            _record(module, "encode", [*module.encoder, *module.trunk], channels=4)

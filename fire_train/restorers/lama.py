@@ -9,11 +9,18 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fire_train.restorers.folding import Folded, affine
-from fire_train.restorers.lama_ops import add_spectral, reflect, to_colours
-from fire_train.restorers.layout import as_filters, convolve, pad_to_multiple, to_nchw, to_nhwc, working_dtype
+from fire_train.restorers.lama_ops import Grid, add_spectral, grid_of, reflect, reflection, to_colours
+from fire_train.restorers.layout import (
+    as_filters,
+    convolve,
+    pad_to_multiple,
+    run_block,
+    to_nchw,
+    to_nhwc,
+    working_dtype,
+)
 
 MAX_CHANNELS = 1024
 
@@ -52,13 +59,15 @@ class Encode(nn.Module):
         return as_filters(weight, dtype), torch.cat(shifts).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(reflect(x, self.margin), *self.folded.get(self.fold, x.dtype), stride=self.stride).relu_()
+        padded = reflect(x, reflection(x, self.margin))
+        return convolve(padded, *self.folded.get(self.fold, x.dtype), stride=self.stride).relu_()
 
 
 class FourierWeights(NamedTuple):
     from_local: Tensor
     global_to_local: Tensor
-    shift: Tensor
+    local_shift: Tensor
+    global_shift: Tensor
     squeeze: Tensor
     squeeze_shift: Tensor
     spectral: Tensor
@@ -100,7 +109,8 @@ class FourierConvolution(nn.Module):
         return FourierWeights(
             from_local=as_filters(from_local, dtype),
             global_to_local=as_filters(_scaled(self.ffc, "convg2l", local), dtype),
-            shift=torch.cat([local_shift, wide_shift]).to(dtype),
+            local_shift=local_shift.to(dtype),
+            global_shift=wide_shift.to(dtype),
             squeeze=_scaled(self.ffc, "convg2g.conv1.0", squeeze).flatten(1).to(dtype),
             squeeze_shift=squeeze_shift.to(dtype),
             spectral=mix.reshape(2 * half, 2 * half).to(dtype),
@@ -109,11 +119,13 @@ class FourierConvolution(nn.Module):
         )
 
 
-def fourier_convolution(local: Tensor, wide: Tensor, w: FourierWeights) -> tuple[Tensor, Tensor]:
-    to_local, to_wide = convolve(reflect(local, 1), w.from_local, w.shift).split([local.shape[3], wide.shape[3]], 3)
+def fourier_convolution(local: Tensor, wide: Tensor, grid: Grid, w: FourierWeights) -> tuple[Tensor, Tensor]:
+    from_local = convolve(reflect(local, grid.border), w.from_local)
+    from_wide = convolve(reflect(wide, grid.border), w.global_to_local)
     squeezed = F.linear(wide, w.squeeze, w.squeeze_shift).relu_()
-    from_spectrum = F.linear(add_spectral(squeezed, w.spectral, w.spectral_shift), w.expand)
-    return (convolve(reflect(wide, 1), w.global_to_local) + to_local).relu_(), (from_spectrum + to_wide).relu_()
+    from_spectrum = F.linear(add_spectral(squeezed, grid, w.spectral, w.spectral_shift), w.expand, w.global_shift)
+    to_local, to_wide = from_local.split([local.shape[3], wide.shape[3]], dim=3)
+    return (from_wide + to_local).add_(w.local_shift).relu_(), (from_spectrum + to_wide).relu_()
 
 
 class Block(nn.Module):
@@ -122,9 +134,15 @@ class Block(nn.Module):
         self.conv1 = FourierConvolution(channels)
         self.conv2 = FourierConvolution(channels)
 
-    def forward(self, local: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = (conv.folded.get(conv.fold, local.dtype) for conv in (self.conv1, self.conv2))
-        more_local, more_wide = fourier_convolution(*fourier_convolution(local, wide, first), second)
+    def forward(self, local: Tensor, wide: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        return self.add(
+            local, wide, grid, *(conv.folded.get(conv.fold, local.dtype) for conv in (self.conv1, self.conv2))
+        )
+
+    def add(
+        self, local: Tensor, wide: Tensor, grid: Grid, first: FourierWeights, second: FourierWeights
+    ) -> tuple[Tensor, Tensor]:
+        more_local, more_wide = fourier_convolution(*fourier_convolution(local, wide, grid, first), grid, second)
         return local + more_local, wide + more_wide
 
 
@@ -173,11 +191,19 @@ class LaMa(nn.Module):
         for layer in self.encoder:
             for weight in layer.ffc.parameters():
                 nn.init.kaiming_normal_(weight, nonlinearity="relu")
+        # The first filters favour near pixels, and see colours from -1.5 to 1.5 with the holes at 0.
+        first = self.encoder[0].get_parameter("ffc.convl2l.weight")
+        bell = (-0.5 * torch.arange(-3, 4, device=first.device) ** 2).exp()
+        first *= 3 * torch.outer(bell, bell) / bell.square().mean()
+        first[:, 3] = first[:, :3].sum(1) / 2
+        self.encoder[0].bn_l.bias.copy_(-first[:, 3].sum((1, 2)))
         for block in self.trunk:  # each starts near the identity; at zero its ReLU would pass no gradient
             block.conv2.bn_l.weight.fill_(0.1)
             block.conv2.bn_g.weight.fill_(0.1)
-        for conv, _ in self.decoder:  # at stride 2, an output sees a quarter of the 9 taps
-            conv.weight.normal_(std=(2 / (conv.in_channels * 9 / 4)) ** 0.5)
+        tent = first.new_tensor([0.5, 1, 0.5])
+        for conv, _ in self.decoder:  # bilinear upsampling, so that no checkerboard has to be unlearnt
+            mix = torch.randn_like(conv.weight[..., :1, :1]) * (2 / conv.in_channels) ** 0.5
+            conv.weight.copy_(mix * torch.outer(tent, tent))
             conv.get_parameter("bias").zero_()
         for tensor in self.model[self.head].parameters():
             tensor.zero_()
@@ -188,25 +214,24 @@ class LaMa(nn.Module):
         with torch.autocast(image.device.type, enabled=False):
             known, holes = image * observed, 1 - observed
             x = to_nhwc(pad_to_multiple(torch.cat([known, holes], dim=1), self.multiple)).to(dtype)
-            logits = to_nchw(self.decode(self.encode(x)))[..., : image.shape[2], : image.shape[3]]
+            logits = self.decode(self.encode(x))[..., : image.shape[2], : image.shape[3]]
             return known + holes * logits.sigmoid()
 
     def encode(self, x: Tensor) -> Tensor:
         for layer in self.encoder:
             x = layer(x)
-        parts = tuple(part.contiguous() for part in x.split(list(self.shares), dim=3))
-        recompute = self.recompute and torch.is_grad_enabled()
+        local, wide = (part.contiguous() for part in x.split(list(self.shares), dim=3))
+        grid = grid_of(x)
         for block in self.trunk:
-            parts = (
-                checkpoint(block, *parts, use_reentrant=False, preserve_rng_state=False) if recompute else block(*parts)
-            )
-        return torch.cat(parts, dim=3)
+            local, wide = run_block(block, local, wide, grid, recompute=self.recompute)
+        return torch.cat([local, wide], dim=3)
 
     def decode(self, x: Tensor) -> Tensor:
         for conv, norm in self.decoder:
             scale, shift = affine(norm)
             weight = as_filters(conv.weight * scale.view(-1, 1, 1), x.dtype)
             bias = (conv.get_parameter("bias") * scale + shift).to(x.dtype)
-            x = to_nhwc(F.conv_transpose2d(to_nchw(x), weight, bias, stride=2, padding=1, output_padding=1).relu_())
-        weight, bias = self.model[self.head].parameters()
-        return to_colours(x, weight) + bias
+            x = F.conv_transpose2d(to_nchw(x), weight, stride=2, padding=1, output_padding=1)
+            # Within the convolution, oneDNN takes longer over the bias's gradient than over all the rest.
+            x = to_nhwc(x.add_(bias.view(-1, 1, 1)).relu_())
+        return to_colours(x, *self.model[self.head].parameters())

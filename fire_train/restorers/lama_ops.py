@@ -1,10 +1,28 @@
-"""The steps of LaMa that PyTorch's own layers do slowly on NHWC activations."""
+"""The steps of LaMa that PyTorch's own layers do slowly on NHWC activations.
+
+LaMa transforms many small maps. As matrix products the Fourier transforms need no complex tensors and no change of
+layout, which cost an FFT more than its arithmetic saves.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fire_train.restorers.layout import convolve
+from fire_train.restorers.layout import convolve, to_nchw
+
+DENSE_PIXELS = 1024
+
+
+class Grid(NamedTuple):
+    """What all layers need on maps of one size. Without `down`, `forward` and `inverse` transform both axes at once."""
+
+    border: Tensor
+    forward: Tensor
+    inverse: Tensor
+    down: Tensor | None
 
 
 def _mirrored(size: int, margin: int, device: torch.device) -> Tensor:
@@ -13,19 +31,78 @@ def _mirrored(size: int, margin: int, device: torch.device) -> Tensor:
     return torch.minimum(index, period - index)
 
 
-def reflect(x: Tensor, margin: int) -> Tensor:
+def reflection(x: Tensor, margin: int) -> Tensor:
+    """For each pixel of x after reflection padding, the number of its source. Unlike F.pad, this takes any size."""
+    _, height, width, _ = x.shape
+    return _mirrored(height, margin, x.device)[:, None] * width + _mirrored(width, margin, x.device)
+
+
+def reflect(x: Tensor, sources: Tensor) -> Tensor:
+    return x.flatten(1, 2).index_select(1, sources.flatten()).unflatten(1, sources.shape)
+
+
+def _waves(size: int, count: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and imaginary parts of the first `count` rows of the orthonormal DFT matrix."""
+    steps = torch.arange(size, device=like.device)
+    angles = (steps[:count, None] * steps % size).to(torch.promote_types(like.dtype, torch.float32))
+    angles = angles * (-2 * math.pi / size)
+    return angles.cos() / math.sqrt(size), angles.sin() / math.sqrt(size)
+
+
+def _in_two_terms(matrix: Tensor) -> Tensor:
+    high = matrix.bfloat16()
+    return torch.stack([high, (matrix - high).bfloat16()])
+
+
+def grid_of(x: Tensor) -> Grid:
+    _, height, width, _ = x.shape
+    across = torch.stack(_waves(width, width // 2 + 1, x), dim=1)  # frequency, part, column
+    real, imaginary = _waves(height, height, x)
+    down = torch.stack([torch.stack([real, -imaginary], 1), torch.stack([imaginary, real], 1)], 1)
+    # The inverse is the transpose, with the frequencies that also stand for their conjugates counted twice.
+    back = across.clone()
+    back[1 : (width + 1) // 2] *= 2
+    if x.is_cuda and x.dtype == torch.bfloat16 and height * width <= DENSE_PIXELS:
+        forward, inverse = (
+            (down[None, ..., None] * rows[:, None, None, :, None]).sum(3).flatten(0, 2).flatten(1)
+            for rows in (across, back)
+        )
+        return Grid(reflection(x, 1), _in_two_terms(forward), _in_two_terms(inverse.T), None)
+    return Grid(reflection(x, 1), across.flatten(0, 1), back.flatten(0, 1).T, down.view(2 * height, 2 * height))
+
+
+def _apply(matrix: Tensor, x: Tensor) -> Tensor:
+    return torch.bmm(matrix.expand(len(x), -1, -1), x)
+
+
+def _apply_two_terms(terms: Tensor, x: Tensor) -> Tensor:
+    """Tensor cores sum in fp32, and two bf16 terms hold 16 bits: far more than survive the rounding of the result."""
+    return _apply(terms[1], x).baddbmm_(terms[0].expand(len(x), -1, -1), x)
+
+
+def add_spectral(x: Tensor, grid: Grid, weight: Tensor, bias: Tensor) -> Tensor:
+    """x + irfft2(relu(linear(rfft2(x)))), where the linear layer sees all real parts, then all imaginary parts."""
     batch, height, width, channels = x.shape
-    index = _mirrored(height, margin, x.device)[:, None] * width + _mirrored(width, margin, x.device)
-    return x.flatten(1, 2).index_select(1, index.flatten()).view(batch, *index.shape, channels)
+
+    def mix(spectrum: Tensor) -> Tensor:
+        return F.linear(spectrum.view(-1, 2 * channels).to(x.dtype), weight, bias).relu_().view_as(spectrum)
+
+    if grid.down is None:
+        return x + _apply_two_terms(grid.inverse, mix(_apply_two_terms(grid.forward, x.flatten(1, 2)))).view_as(x)
+    columns = x.transpose(1, 2).to(grid.down.dtype, memory_format=torch.contiguous_format).reshape(batch, width, -1)
+    spectrum = _apply(grid.down, _apply(grid.forward, columns).view(-1, 2 * height, channels))
+    spectrum = _apply(grid.down.T, mix(spectrum).to(grid.down.dtype))
+    columns = _apply(grid.inverse, spectrum.view(batch, -1, height * channels))
+    return x + columns.view(batch, width, height, channels).to(x.dtype).transpose(1, 2)
 
 
-def add_spectral(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    precise = torch.promote_types(x.dtype, torch.float32)
-    spectrum = torch.view_as_real(torch.fft.rfft2(x.to(precise), dim=(1, 2), norm="ortho"))
-    mixed = F.linear(spectrum.mT.flatten(3).to(x.dtype), weight, bias).relu_().to(precise)
-    spectrum = torch.complex(*mixed.chunk(2, dim=-1))
-    return x + torch.fft.irfft2(spectrum, x.shape[1:3], dim=(1, 2), norm="ortho").to(x.dtype)
+def to_colours(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The last, 7x7 convolution with reflection padding. The result is NCHW, in the bias's precision.
 
-
-def to_colours(x: Tensor, weight: Tensor) -> Tensor:
-    return convolve(reflect(x, 3), weight)
+    Three outputs would leave the matrix units mostly idle, so each column of the filter gets outputs of its own.
+    """
+    width, size = x.shape[2], weight.shape[3]
+    columns = F.pad(weight.permute(3, 0, 1, 2).flatten(0, 1), (0, 0, 0, 0, 0, -3 * size % 8))
+    partial = convolve(reflect(x, reflection(x, size // 2)), columns[..., None])
+    planes = to_nchw(partial)[:, : 3 * size].contiguous().chunk(size, dim=1)
+    return sum((plane[..., shift : shift + width] for shift, plane in enumerate(planes)), bias.view(1, 3, 1, 1))

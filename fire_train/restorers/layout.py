@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -33,3 +34,9 @@ def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     """Repeats the last row and column of an NCHW image."""
     rows, columns = (-size % multiple for size in x.shape[-2:])
     return F.pad(x, (0, columns, 0, rows), mode="replicate") if rows or columns else x
+
+
+def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return block(*inputs)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fire_train.restorers import restormer_ops as ops
-from fire_train.restorers.layout import convolve, pad_to_multiple, to_nchw, to_nhwc, working_dtype
+from fire_train.restorers.layout import convolve, pad_to_multiple, run_block, to_nchw, to_nhwc, working_dtype
 
 
 def _conv(inputs: int, outputs: int, size: int, groups: int = 1) -> nn.Conv2d:
@@ -40,8 +39,11 @@ class Attention(nn.Module):
         self.project_out = _conv(width, width, 1)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        cosines, values = ops.cosines_and_values(x, self.qkv.weight.flatten(1), self.qkv_dwconv.weight, self.heads)
-        attention = (cosines * self.temperature).softmax(-1)
+        pointwise, depthwise = self.qkv.weight.flatten(1), self.qkv_dwconv.weight
+        products, squares, values = ops.products_and_values(x, pointwise, depthwise, self.heads)
+        # Normalising the small q^T k is the same as normalising the large q and k.
+        q_scale, k_scale = squares.clamp_min(1e-24).rsqrt()[..., None].unbind(1)
+        attention = (products * (q_scale * self.temperature) * k_scale.mT).softmax(-1)
         # Attention and the projection are both linear in the values, so one matrix per sample does both.
         projection = self.project_out.weight.flatten(1).T.unflatten(0, (self.heads, -1))
         mix = (attention.mT @ projection).flatten(1, 2).to(x.dtype)
@@ -178,7 +180,6 @@ class Restormer(nn.Module):
             return x + correction[..., : x.shape[2], : x.shape[3]]
 
     def _run(self, stage: nn.ModuleList, x: Tensor) -> Tensor:
-        recompute = self.recompute and torch.is_grad_enabled()
         for block in stage:
-            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False) if recompute else block(x)
+            x = run_block(block, x, recompute=self.recompute)
         return x

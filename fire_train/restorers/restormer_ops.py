@@ -1,32 +1,63 @@
-"""The steps of a Restormer block that touch its large NHWC activations. Weights come in fp32."""
+"""The steps of a Restormer block that touch its large NHWC activations. Weights come in the parameters' precision."""
+
+import warnings
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fire_train.restorers.layout import convolve
+from fire_train.restorers import restormer_plain
+
+_triton_works: bool | None = None
+
+
+def triton_works(device: torch.device) -> bool:
+    """Triton may be missing, or lack the C compiler, headers or GPU that it needs. Trying is the only sure test."""
+    global _triton_works
+    if _triton_works is None:
+        x = torch.ones(1, 1, 1, 48, device=device)
+        try:
+            from fire_train.restorers import restormer_cuda
+
+            restormer_cuda.layer_norm(x, x, x, 1.0)
+            _triton_works = True
+        except Exception as error:
+            warnings.warn(f"Triton does not work here, so the networks run slower: {error}", stacklevel=2)
+            _triton_works = False
+    return _triton_works
+
+
+def _backend(x: Tensor) -> Any:
+    if not (x.is_cuda and x.dtype != torch.float64 and triton_works(x.device)):
+        return restormer_plain
+    from fire_train.restorers import restormer_cuda
+
+    return restormer_cuda
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
+    plain = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return (restormer_plain if plain else _backend(x)).layer_norm(x, weight, bias, eps)
 
 
-def _features(x: Tensor, pointwise: Tensor, depthwise: Tensor, parts: int) -> list[Tensor]:
-    pairs = zip(pointwise.to(x.dtype).chunk(parts), depthwise.chunk(parts), strict=True)
-    return [convolve(F.linear(x, matrix), filters, padding=1, groups=len(filters)) for matrix, filters in pairs]
-
-
-def cosines_and_values(x: Tensor, pointwise: Tensor, depthwise: Tensor, heads: int) -> tuple[Tensor, Tensor]:
-    q, k, v = _features(x, pointwise, depthwise, 3)
-    q, k = (t.flatten(1, 2).unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k))
-    a, b = (torch.linalg.vector_norm(t, dim=2, keepdim=True, dtype=pointwise.dtype).clamp_min(1e-12) for t in (q, k))
-    return (q.mT @ k) / (a.mT * b), v
+def products_and_values(x: Tensor, pointwise: Tensor, depthwise: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For q, k, v = depthwise(pointwise(x)): q^T k (batch, heads, d, d), squared norms (batch, 2, heads, d), v."""
+    return _backend(x).products_and_values(x, pointwise, depthwise, heads)
 
 
 def gated_features(x: Tensor, pointwise: Tensor, depthwise: Tensor) -> Tensor:
-    gate, value = _features(x, pointwise, depthwise, 2)
-    return F.gelu(gate) * value
+    """gelu(a) * b, from a, b = depthwise(pointwise(x))."""
+    return _backend(x).gated_features(x, pointwise, depthwise)
 
 
 def add_product(residual: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
-    return residual + (x.flatten(1, 2) @ matrix).view_as(residual)
+    """residual + x @ matrix, with one matrix or one per sample. Without autograd it overwrites `residual`."""
+    if matrix.dim() == 2:
+        rows, total = x.flatten(0, 2), residual.view(-1, residual.shape[3])
+        total = total.addmm(rows, matrix) if torch.is_grad_enabled() else total.addmm_(rows, matrix)
+        return total.view_as(residual)
+    if not torch.is_grad_enabled():
+        return residual.view(len(x), -1, residual.shape[3]).baddbmm_(x.flatten(1, 2), matrix).view_as(residual)
+    runs = _backend(x).in_runs(x)
+    matrices = matrix[:, None].expand(-1, len(runs) // len(x), -1, -1).flatten(0, 1)
+    return residual + torch.bmm(runs, matrices).view_as(residual)
