@@ -93,7 +93,7 @@ def _tar_images(file: Any, shard: str) -> Iterator[Encoded]:
         for key, group in itertools.groupby(members, lambda member: re.sub(r"\.[^/]*$", "", member[0])):
             sample = list(itertools.islice(group, MAX_SAMPLE_MEMBERS))
             plain = [member for member in sample if member[0].rpartition(".")[0] == key]
-            for name, data in itertools.chain(plain or sample, group):  # noqa: B031 - the rest of a long group
+            for name, data in itertools.chain(plain or sample, group):
                 yield f"{shard}/{name}", data
 
 

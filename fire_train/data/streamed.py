@@ -20,7 +20,7 @@ from fire_train.data.records import (
     screen,
     validation_images,
 )
-from fire_train.data.shards import images_in, is_archive, is_remote
+from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
 from fire_train.images import Span, check_range, check_spans
@@ -30,7 +30,8 @@ from fire_train.terminal import say
 CROPS_PER_IMAGE = 8
 POOL_BYTES = 128_000_000  # of crops that each worker mixes
 PROBED_IMAGES = 32  # at least; they decide the white level, the fingerprint and what is held out
-MOST_SKIPPED = 256
+MOST_PROBED = 10_000  # an endless search for a usable image would look like a hang
+MOST_SKIPPED_BYTES = 32_000_000
 MOST_NAMED = 10
 RETRIES_AT_START = 3  # a mistyped address should not take minutes to fail
 
@@ -42,7 +43,7 @@ class StreamedData(TrainingData):
         images: list[Decoded] = []
         eligible = []
         for source in sources:
-            first = list(_probe(source, patch_size, max(PROBED_IMAGES, 5 * most_held)))
+            first = list(itertools.islice(_probe(source, patch_size, max(PROBED_IMAGES, 5 * most_held)), MOST_PROBED))
             records = np.array([image.record for image in first], RECORD)
             usable = screen(source.label, [image.name for image in first], records, patch_size, white_level)
             images += (own := list(itertools.compress(first, usable)))
@@ -104,15 +105,16 @@ class _Reader:
         return stack([self.pool.pop(self.rng.randrange(len(self.pool))) for _ in samples], self.white_level)
 
     def _endless(self) -> Iterator[np.ndarray]:
-        skip = self.rng.randrange(MOST_SKIPPED)  # or readers of one shard would all begin with its first images
+        skip = self.rng.randrange(MOST_SKIPPED_BYTES)  # or readers of one shard would all begin with its first images
         while True:
-            whole, found = not skip, False
+            whole, found = skip <= 0, False
             for file in self.rng.sample(self.files, len(self.files)):
-                start, skip = skip if is_remote(file) or is_archive(file) else 0, 0
-                for image in itertools.starmap(examine, itertools.islice(images_in(file, file), start, None)):
-                    if self._accepts(image):
+                for name, data in images_in(file, file):
+                    skip -= len(data)
+                    if skip <= 0 and self._accepts(image := examine(name, data)):
                         found = True
                         yield image.pixels
+                skip = 0
             if whole and not found:
                 raise FireTrainError("The streamed data no longer holds any usable image. Check that it is unchanged.")
 
