@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from fire_train.restorers.restormer_ops import triton_works
 CALLS_TO_RECORD = 8
 CALLS_TO_COMPILE_TRAINING = 1000
 CALLS_TO_COMPILE_INFERENCE = 20_000
-MAX_RECORDED_PIXELS = 1 << 20
 MAX_COMPILED_SHAPES = 2
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -57,38 +56,34 @@ class Compiled:
         return function(self.block, x, *others)
 
 
-def _compile(blocks: list[nn.Module], name: str, with_gradient: bool) -> None:
-    for block in blocks:
-        current = vars(block).get(name)
-        if not (isinstance(current, Compiled) and current.with_gradient == with_gradient):
-            setattr(block, name, Compiled(block, name, with_gradient))
-
-
-def _record(network: nn.Module, name: str, modules: list[nn.Module], channels: int) -> None:
-    if name not in vars(network):
-        method = partial(getattr(type(network), name), network)
-        setattr(network, name, Replayed(method, modules, channels * MAX_RECORDED_PIXELS))
+def _compile(blocks: list[nn.Module], name: str, training: bool) -> bool:
+    """Tells whether that changed anything."""
+    with_gradient = training and any(p.requires_grad for block in blocks for p in block.parameters())
+    new = [block for block in blocks if getattr(vars(block).get(name), "with_gradient", None) != with_gradient]
+    for block in new:
+        setattr(block, name, Compiled(block, name, with_gradient))
+    return bool(new)
 
 
 def accelerate(network: nn.Module, device: torch.device | str, calls: int, training: bool) -> None:
-    """Switches on whatever pays for itself within `calls` forward calls of one shape."""
+    """Switches on whatever pays for itself within `calls` forward calls of one shape.
+
+    That is CUDA graphs, and for long runs compiled blocks. Neither gains anything on a CPU. Other networks than ours
+    are left alone: a graph would freeze whatever they do in Python.
+    """
     device = torch.device(device)
     if device.type != "cuda" or calls < CALLS_TO_RECORD:
         return
-    compiles = calls >= (CALLS_TO_COMPILE_TRAINING if training else CALLS_TO_COMPILE_INFERENCE) and triton_works(device)
+    worth_compiling = calls >= (CALLS_TO_COMPILE_TRAINING if training else CALLS_TO_COMPILE_INFERENCE)
+    parts: list[nn.Module]
     for module in network.modules():
         if isinstance(module, restormer.Restormer):
-            if compiles:
-                _compile(
-                    [block for block in module.modules() if isinstance(block, restormer.Block)], "forward", training
-                )
-            if not training:
-                _record(module, "forward", [module], channels=3)
+            compiled, recorded, parts = "forward", "forward", [module]
         elif isinstance(module, lama.LaMa):
-            if compiles:
-                _compile(
-                    [*module.trunk],
-                    "add",
-                    training and any(p.requires_grad for b in module.trunk for p in b.parameters()),
-                )
-            _record(module, "encode", [*module.encoder, *module.trunk], channels=4)
+            compiled, recorded, parts = "add", "encode", [*module.encoder, *module.trunk]
+        else:
+            continue
+        blocks: list[nn.Module] = [b for b in module.modules() if isinstance(b, restormer.Block | lama.Block)]
+        changed = worth_compiling and triton_works(device) and _compile(blocks, compiled, training)
+        if changed or getattr(vars(module).get(recorded), "training", None) != training:
+            setattr(module, recorded, Replayed(module, recorded, parts, training))

@@ -129,5 +129,22 @@ def test_training_under_ddp_with_accumulation_and_validation(kind, calls, tmp_pa
                 x = torch.rand(1, 3, 19, 45, device="cuda")
                 torch.testing.assert_close(call(network, x), call(plain, x), atol=0.02, rtol=0.02)
             optimiser.step()
+        assert (network.forward if kind == "restormer" else network.encode).recordings
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.cuda
+def test_graphs_allow_two_forward_passes_before_the_backward_pass():
+    network, plain = build("restormer", "cuda"), build("restormer", "cuda")
+    accelerate(network, "cuda", 60, training=True)
+    for first, second in torch.rand(4, 2, 1, 3, 16, 16, device="cuda"):
+        for target in (network, plain):
+            target.zero_grad()
+            call(target, first)  # its result is dropped
+            (call(target, first) - call(target, second)).square().mean().backward()
+        assert (gradient(network) - gradient(plain)).norm() < 0.01 * gradient(plain).norm()
+    loss = call(network, first).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="only one backward pass"):
+        loss.backward()
