@@ -20,8 +20,6 @@ MAX_FILE_BYTES = 2_000_000_000
 OVERSHOOT = 0.1  # of white: what resampling or noise leaves outside the range, and is clipped
 DARK = 0.25  # of white: 14-bit data in a 16-bit file stays just below
 
-# Each flag is needed: without COLOR a palette TIFF turns gray, and without ANYCOLOR a gray float TIFF is refused.
-_DECODE = cv2.IMREAD_COLOR | cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
 _WHITE = {1: 255.0, 2: 65535.0, 4: 1.0}  # by bytes per value
 _CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
@@ -39,8 +37,8 @@ class BadImage(Exception):
     """Why some bytes give no pixels, as a clause."""
 
 
-def measure(file: IO[bytes]) -> tuple[int, int]:
-    """From the header alone: the number of values that `decode` will give, and the bytes of each."""
+def measure(file: IO[bytes]) -> tuple[int, int, int]:
+    """From the header alone: the pixels, the channels and the bytes per value that `decode` will give."""
     start = file.read(16)
     try:
         if start[:2] in (b"II", b"MM"):  # Pillow opens no float colour TIFF, but reads the tags of any
@@ -63,14 +61,16 @@ def measure(file: IO[bytes]) -> tuple[int, int]:
         raise BadImage("it is damaged or not an image") from error
     if area > MAX_PIXELS:
         raise BadImage(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; cut it into tiles")
-    return area * channels, 1 if bits <= 8 else 2 if bits <= 16 else 4
+    return area, channels, 1 if bits <= 8 else 2 if bits <= 16 else 4
 
 
 def decode(data: bytes) -> np.ndarray:
     """Upright pixels as stored: uint8, uint16 or float32, H x W x 1 or RGB, without alpha."""
-    measure(io.BytesIO(data))
+    _, channels, depth = measure(io.BytesIO(data))
+    # OpenCV needs ANYCOLOR to keep gray as it is and to read every float TIFF, but it turns some palettes gray.
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | (cv2.IMREAD_ANYCOLOR if channels == 1 or depth == 4 else 0)
     try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), _DECODE)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
         pixels = None
     if pixels is None:

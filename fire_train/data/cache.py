@@ -7,6 +7,7 @@ work, and a job that is training is not disturbed by one that adds to the same e
 import io
 import itertools
 import json
+import math
 import os
 import secrets
 import shutil
@@ -61,8 +62,7 @@ def estimate_bytes(source: Source, files: Sequence[str]) -> int:
     loose = [file for file in files if not is_archive(file)]
     for file in (sample := loose[:: len(loose) // 1000 + 1]):
         with suppress(BadImage, OSError), Path(source.address(file)).open("rb") as stream:
-            values, depth = measure(stream)
-            total += values * depth * len(loose) / len(sample)
+            total += math.prod(measure(stream)) * len(loose) / len(sample)
     archives = [source.address(file) for file in files if is_archive(file)]
     decoded = encoded = 0
     for address in archives[:: len(archives) // 8 + 1]:
@@ -70,8 +70,7 @@ def estimate_bytes(source: Source, files: Sequence[str]) -> int:
             for _, data in itertools.islice(images, 16):
                 encoded += len(data)
                 with suppress(BadImage):
-                    values, depth = measure(io.BytesIO(data))
-                    decoded += values * depth
+                    decoded += math.prod(measure(io.BytesIO(data)))
     return round(total + sum(stat(address).st_size for address in archives) * decoded / max(encoded, 1))
 
 
@@ -153,7 +152,8 @@ def _extend(entry: Entry, source: Source, stamps: np.ndarray) -> None:
             raise FireTrainError(f"{need}, and {size_text(free)} is free.\n{_ELSEWHERE}")
         say(f"{need} ({size_text(free)} free).")
 
-        earlier, rows, done, saved = entry.stamps, [], 0, time.monotonic()
+        rows: list[tuple] = []
+        earlier, done, saved = entry.stamps, 0, time.monotonic()
 
         def save(finished: int) -> None:
             out.flush()

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -79,9 +79,7 @@ def examine_all(jobs: Iterable[tuple[T, str, bytes]], threads: int | None = None
             yield tag, future.result()
 
 
-def screen(
-    label: str, names: Sequence[str], records: np.ndarray, patch_size: int, white_level: float | None
-) -> np.ndarray:
+def screen(label: str, names: list[str], records: np.ndarray, patch_size: int, white_level: float | None) -> np.ndarray:
     """Which of a source's images can be trained on. The others are counted and named."""
     side = np.minimum(records["height"], records["width"])
     usable = side >= patch_size
