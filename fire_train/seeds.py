@@ -65,7 +65,7 @@ class Rng:
             z ^= (z >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # the mask makes torch's signed shift unsigned
             z *= multiplier
         z >>= 41  # the top 23 bits, which SplitMix64's last step leaves as they are
-        return z.float().mul_(2.0**-23).add_(0.5 + 2.0**-24).view(-1, *shape)
+        return z.float().mul_(2.0**-23).add_(0.5 + 2.0**-24).view(len(z), *shape)
 
     def between(self, bounds: tuple[float, float], *shape: int) -> Tensor:
         low, high = bounds

@@ -36,7 +36,9 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         nonlocal done
         done += count
         left = (time.monotonic() - started) * max(total - done, 0) / max(done - first, 1)
-        return "  ".join(filter(None, [f"{done:,}/{total:,}", note, f"{timedelta(seconds=round(left))} left"]))
+        return "  ".join(
+            filter(None, [f"{done:,}/{total:,}", note, f"{timedelta(seconds=round(left))} left" * (done < total)])
+        )
 
     def print_line(count: int = 1, note: str = "") -> None:
         nonlocal last_line

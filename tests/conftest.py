@@ -38,3 +38,10 @@ def testdata():
     if not folder:
         pytest.skip("FIRE_TRAIN_TESTDATA does not name the public test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    from support import photo_folder
+
+    return photo_folder(tmp_path_factory.mktemp("photos"))

@@ -45,7 +45,7 @@ class DegradationOptions(Options):
 
     def shown(self) -> dict[str, Any]:
         """The keys as other people may see them: no folders, and a count in place of kernels' values."""
-        keys = {key: _shown(value) for key, value in self if value not in (None, [])}
+        keys = {key: _shown(value) for key, value in self if value not in (None, [], (0, 0))}
         return {**keys, "values": f"{len(keys['values'])} kernels"} if "values" in keys else keys
 
     def describe(self) -> str:

@@ -79,10 +79,10 @@ def split_arguments(arguments: list[str]) -> dict[str, str]:
 
 
 def overlay(base: Any, over: Any, path: str = "") -> Any:
-    """`over` laid on `base`. Keys may be dotted.
+    """`over` laid on `base`. A key is a dotted path, unless keys stand below it: a method's label may have dots.
 
-    A word where there are keys sets `name`, and a new name drops the old one's keys, `noise` apart. On a list, a numbered key goes
-    to that item and any other key goes to every item.
+    A word where there are keys sets `name`, and a new name drops the old one's keys, `noise` apart. On a list, a
+    numbered key goes to that item and any other key goes to every item.
     """
     if isinstance(over, str) and isinstance(base, dict) and "name" in base and as_list(over) == [over]:
         over = {"name": over}
@@ -98,7 +98,7 @@ def overlay(base: Any, over: Any, path: str = "") -> Any:
     if over.get("name", merged.get("name")) != merged.get("name"):
         merged = {"noise": merged["noise"]} if "noise" in merged else {}
     for dotted in sorted(over, key=lambda key: str(key).count(".")):
-        key, _, rest = str(dotted).partition(".")
+        key, _, rest = (str(dotted), "", "") if isinstance(over[dotted], dict) else str(dotted).partition(".")
         merged[key] = overlay(merged.get(key), {rest: over[dotted]} if rest else over[dotted], f"{path}{key}.")
     return merged
 

@@ -105,7 +105,7 @@ class Study:
         others = [label for label in ran if label != baseline and baseline in ran]
         rows = [[label, *(self._difference(label, baseline, p.name) for p in self.problems)] for label in others]
         pairs = "images, each averaged over its seeds" if len(self.cases) > 1 else "seeds"
-        caption = f"PSNR minus that of {baseline}, in dB, with the 95% Student t interval of the paired differences over {pairs}."
+        caption = f"PSNR minus that of {baseline}, in dB, with the 95% t interval, paired over {pairs}."
         return Table([("", "method"), *(("", problem.name) for problem in self.problems)], rows, caption)
 
     def _difference(self, method: str, baseline: str, problem: str) -> str:
@@ -120,7 +120,8 @@ class Study:
         )
 
     def protocol(self) -> str:
-        count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, seed{'s' * (len(self.seeds) != 1)} {', '.join(map(str, self.seeds))}."
+        seeds = f"seed{'s' * (len(self.seeds) != 1)} {', '.join(map(str, self.seeds))}"
+        count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, {seeds}."
         problems = "; ".join(f"{problem.name}: {problem.degradation().describe()}" for problem in self.problems)
         precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.priors if prior}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""

@@ -11,6 +11,7 @@ from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
 from fire_train.restorers.lama import LaMa
 from fire_train.restorers.restormer import Restormer
+from fire_train.restorers.tiling import tiled
 from fire_train.restorers.zoo import ZooNetwork, native_options, recognise
 from fire_train.weights import load_weights
 
@@ -36,7 +37,7 @@ class Restorer(nn.Module):
         elif self.options.upscale == 1 and problem.reduces:
             image = problem.start()
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
-            return self.network(image, *self._side_input(problem)).float()
+            return tiled(self.network, image, self._side_input(problem), self.options.upscale).float()
 
     def _side_input(self, problem: InverseProblem) -> list[Tensor]:
         if self.options.side_input == "noise_level":

@@ -24,9 +24,9 @@ from fire_train.reports.tables import as_text
 from fire_train.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.history import read_history
-from fire_train.training.validation import DRAWS, SCORES, before_and_after
+from fire_train.training.validation import SCORES, before_and_after
 
-SHOWN_IMAGES = 4
+SHOWN_IMAGES, SHOWN_DRAWS = 4, 3
 CURVE_POINTS = 400
 
 
@@ -57,8 +57,8 @@ def close_run(prior: Prior, config: TrainConfig, held_out: Sequence[NamedImage],
             say(f"Held-out images: {validation['input_psnr']:.2f} dB degraded, {validation['psnr']:.2f} dB restored")
         print(as_text(study.scores_table()))
     sections.append(Section("Configuration", code=write_yaml(config.shareable())))
-    name = config.network.title
-    summary = f"{name}, trained for {config.steps:,} steps from {prior.provenance.starting_weights} to undo {config.degradation.describe()}."
+    trained = f"trained for {config.steps:,} steps from {prior.provenance.starting_weights}"
+    summary = f"Network: {config.network.title}, {trained}. Degradation: {config.degradation.describe()}."
     write_page(out / folder.REPORT, f"Prior: {out.name}", summary, sections)
     say(f"Bundle: {out / folder.BUNDLE}\nReport: {out / folder.REPORT}")
 
@@ -111,7 +111,7 @@ def _samples(prior: Prior, images: Sequence[NamedImage], device: torch.device) -
     def shown(label: str, image: torch.Tensor, truth: torch.Tensor) -> Picture:
         return Picture(to_picture(image[0]), label, f"{psnr(image, truth).item():.2f} dB")
 
-    draws = [before_and_after(prior, images[0], 0, draw, device) for draw in range(DRAWS)]
+    draws = [before_and_after(prior, images[0], 0, draw, device) for draw in range(SHOWN_DRAWS)]
     sampled = Gallery(
         images[0].name,
         [

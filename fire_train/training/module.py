@@ -15,6 +15,8 @@ from fire_train.prior import Prior
 from fire_train.seeds import Rng
 from fire_train.training.optimizers import build_optimizers, learning_rate, restore_state
 
+BLOWN_UP = 100.0  # white is 1
+
 
 class PriorTraining(LightningModule):
     """One `training_step` is one optimiser step. This rank has the samples `share` of each global batch."""
@@ -86,6 +88,6 @@ class PriorTraining(LightningModule):
         return skipped
 
     @torch.no_grad()
-    def gives_finite_output(self) -> bool:
-        """A step with a finite loss can still leave weights so large that the next output overflows."""
-        return bool(self.prior(*self.last_sample).isfinite().all())
+    def gives_sane_output(self) -> bool:
+        """A step with a finite loss can still leave weights that have blown up."""
+        return bool(self.prior(*self.last_sample).abs().mean() < BLOWN_UP)

@@ -118,6 +118,7 @@ def _fit(
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|torch.utils.data")
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
         history = stack.enter_context(closing(History(config.out / folder.HISTORY, steps.start))) if first else None
         advance = stack.enter_context(progress("Training", config.steps, steps.start))
         supervisor = Supervisor(module, held_out, history, tracker, advance, state.skipped if state else 0)

@@ -123,7 +123,7 @@ class Supervisor(Callback):
     def _save(self) -> None:
         """Weights that have begun to diverge never replace the last good checkpoint."""
         module = self.module
-        if self.history is None or self.skipped == module.step or not module.gives_finite_output():
+        if self.history is None or self.skips_in_a_row >= min(2, module.step) or not module.gives_sane_output():
             return
         self.history.sync()
         module.prior.provenance = module.prior.provenance.model_copy(update={"steps": module.step})
@@ -142,7 +142,6 @@ class Supervisor(Callback):
             )
         if self.saved_step != self.config.steps:
             raise FireTrainError(
-                f"Training diverged: at step {self.module.step:,} the loss is not finite, with {self.skipped:,} "
-                "steps skipped.\n"
+                f"Training has diverged by step {self.module.step:,}; {self.skipped:,} steps were not finite.\n"
                 f"{kept}. Start a new run with a lower lr, or with precision=fp32."
             )

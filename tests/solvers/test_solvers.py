@@ -1,0 +1,184 @@
+"""Each solver against dense linear algebra under a linear prior, or against deepinv."""
+
+import deepinv
+import pytest
+import torch
+from published_forms import small_network
+from support import batch, degradation, tiny_prior
+from torch.testing import assert_close
+
+from fire_train.config.networks import NetworkOptions
+from fire_train.physics import Convolution
+from fire_train.prior import Prior
+from fire_train.problem import InverseProblem
+from fire_train.restorers.restorer import Restorer, detect_network, loaded_restorer
+from fire_train.seeds import Rng, derive
+from fire_train.solvers.denoising import diffpir, dpir
+from fire_train.solvers.fire import fire_hqs
+from fire_train.solvers.scaled import drp, sharp
+
+SIZE = (6, 8)
+EYE = torch.eye(48, dtype=torch.float64)
+RNG = Rng.of(0, range(2))
+KERNEL = torch.tensor([[0.1, 0.2, 0.0], [0.0, 0.4, 0.1], [0.1, 0.0, 0.1]])
+BLURS = ([[0, 1, 0], [1, 5, 2], [0, 1, 0]], [[1, 6, 1]])
+
+
+class Shrink(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, y):
+        return self.factor * y
+
+
+def linear_prior(kernel, factor=0.9):
+    return Prior(Restorer(Shrink(factor), NetworkOptions(name="shrink")), degradation("kernels", values=[kernel]))
+
+
+def matrix(kernel):
+    """The circular convolution, from its definition."""
+    kernel = torch.as_tensor(kernel, dtype=torch.float64)
+    rows, columns = kernel.shape
+    shifts = [(i, j) for i in range(rows) for j in range(columns)]
+    moved = (kernel[i, j] * EYE.view(*SIZE, 48).roll((i - rows // 2, j - columns // 2), (0, 1)) for i, j in shifts)
+    return sum(moved).view(48, 48) / kernel.sum()
+
+
+A, (H, G) = matrix(KERNEL), map(matrix, BLURS)
+PROBLEM = InverseProblem(batch(2, *SIZE), Convolution(KERNEL[None], SIZE))
+Y = PROBLEM.y.double().reshape(6, 48).T
+
+
+def check(image, expected):
+    assert_close(image.double().reshape(6, 48).T, expected, atol=2e-4, rtol=0)
+
+
+def last(steps):
+    return list(steps)[-1]
+
+
+@pytest.mark.parametrize(
+    "physics",
+    [
+        PROBLEM.physics,
+        deepinv.physics.BlurFFT((3, *SIZE), KERNEL[None, None]),
+        deepinv.physics.Blur(KERNEL[None, None], "circular", tol=1e-7),
+    ],
+)
+def test_fire_reaches_the_fixed_point_of_an_ensemble_on_any_physics(physics):
+    priors = [linear_prior(kernel) for kernel in BLURS]
+    step = last(
+        fire_hqs(InverseProblem(PROBLEM.y, physics), priors, lam=5, gammas=[0.6, 0.3], iterations=40, shift=True)
+    )
+    residual = 0.6 * (EYE - 0.9 * H) + 0.3 * (EYE - 0.9 * G)
+    x = torch.linalg.solve(5 * A.T @ A + residual, 5 * A.T @ Y)
+    check(step.x, x)
+    check(step.u, x - residual @ x)
+
+
+def test_pnp_applies_no_degradation():
+    step = last(fire_hqs(PROBLEM, [linear_prior(BLURS[0], 0.5).undegraded()], lam=5, gammas=[1], iterations=30))
+    check(step.x, torch.linalg.solve(5 * A.T @ A + 0.5 * EYE, 5 * A.T @ Y))
+
+
+def test_conditioning_uses_the_problems_operator_and_is_never_shifted():
+    step = last(fire_hqs(PROBLEM, [linear_prior(BLURS[0]).conditioned(PROBLEM)], lam=5, gammas=[0.5], iterations=40))
+    check(step.x, torch.linalg.solve(5 * A.T @ A + 0.5 * (EYE - 0.9 * A), 5 * A.T @ Y))
+    masked = degradation("pixel_mask")(batch(), RNG)
+    priors = [tiny_prior().conditioned(masked)]
+    assert torch.equal(
+        *(last(fire_hqs(masked, priors, lam=5, gammas=[1], iterations=3, shift=on, rng=RNG)).x for on in (True, False))
+    )
+
+
+def test_the_running_mean_starts_halfway_and_is_fed_back():
+    x, kept = A.T @ Y, []
+    for k, step in enumerate(fire_hqs(PROBLEM, [], lam=0.5, gammas=[], iterations=7, average=True)):
+        x = torch.linalg.solve(0.5 * A.T @ A + EYE, 0.5 * A.T @ Y + x)
+        if k >= 4:
+            kept.append(x)
+            x = sum(kept) / len(kept)
+        check(step.x, x)
+
+
+def test_the_shift_is_at_most_a_tenth_and_absent_last_time():
+    x0 = torch.zeros(1, 3, 50, 80)
+    x0[..., 25, 40] = 1
+    prior, seen = linear_prior([[1]], 1.0), []
+    prior.restorer.register_forward_hook(lambda _, __, out: seen.append(divmod(out[0, 0].argmax().item(), 80)))
+    steps = fire_hqs(
+        degradation("noise", noise=0)(x0), [prior], lam=1, gammas=[1], iterations=100, shift=True, rng=RNG[:1]
+    )
+    assert_close(last(steps).u, x0)
+    assert (torch.tensor(seen) - torch.tensor([25, 40])).abs().amax(0).tolist() == [5, 8]
+    assert seen[-1] == (25, 40)
+
+
+def test_sharp_reaches_its_stationary_point():
+    step = last(sharp(PROBLEM, [linear_prior(BLURS[0], 0.5)], step=1.0, tau=0.8, gammas=[1], iterations=600, rng=RNG))
+    check(step.x, torch.linalg.solve(A.T @ A + 0.8 * H.T @ H @ (EYE - 0.5 * H), A.T @ Y))
+
+
+def test_drp_takes_each_priors_scaled_proximal_steps_in_turn():
+    steps = drp(
+        PROBLEM, [linear_prior(k) for k in BLURS], mu=0.5, gammas=[0.4, 0.2], stages=[3, 2], cg_iterations=80, rng=RNG
+    )
+    x = A.T @ Y
+    for step, (blur, gamma) in zip(steps, [(H, 0.4)] * 3 + [(G, 0.2)] * 2, strict=True):
+        z = x - gamma * (x - 0.9 * blur @ x)
+        x = torch.linalg.solve(A.T @ A + 0.5 * blur.T @ blur, A.T @ Y + 0.5 * blur.T @ blur @ z)
+        check(step.x, x)
+
+
+@pytest.fixture(scope="module")
+def denoising():
+    network = small_network("drunet")
+    prior = Prior(loaded_restorer(*detect_network(network.state_dict()), "test"), degradation("noise"))
+    y = batch(1, 32, 32)
+    return (
+        network,
+        prior,
+        InverseProblem(y, Convolution(KERNEL[None], (32, 32)), 0.03),
+        deepinv.physics.BlurFFT((3, 32, 32), KERNEL[None, None]),
+    )
+
+
+@torch.no_grad()
+def test_dpir_is_deepinvs(denoising):
+    network, prior, problem, physics = denoising
+    assert_close(
+        last(dpir(problem, prior)).x, deepinv.optim.DPIR(0.03, network)(problem.y, physics), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_diffpir_is_deepinvs_and_follows_the_seed(denoising):
+    network, prior, problem, physics = denoising
+    ours = last(diffpir(problem, prior, lam=7, zeta=0.3, iterations=5, rng=RNG[:1])).x
+    torch.manual_seed(derive(RNG.salt, int(RNG.keys[0])))
+    theirs = deepinv.sampling.DiffPIR(network, deepinv.optim.L2(), 0.03, 5, 0.3, 7)(problem.y, physics)
+    assert_close(ours, theirs, atol=2e-3, rtol=0)
+
+
+def test_both_are_finite_without_noise(denoising):
+    _, prior, problem, _ = denoising
+    noiseless = InverseProblem(problem.y, problem.physics, 0.0)
+    assert last(dpir(noiseless, prior)).x.isfinite().all()
+    assert last(diffpir(noiseless, prior, lam=7, zeta=0.3, iterations=3, rng=RNG[:1])).x.isfinite().all()
+
+
+@pytest.mark.cuda
+def test_a_fire_iteration_never_waits_for_the_gpu():
+    prior = tiny_prior(noise=0.05).place("cuda").requires_grad_(False)
+    problem = degradation("downsample", factor=4, noise=0.01)(batch().cuda(), Rng.of(0, range(2), "cuda"))
+    steps = fire_hqs(
+        problem, [prior], lam=5, gammas=[1], iterations=6, average=True, shift=True, rng=Rng.of(0, range(2), "cuda")
+    )
+    next(steps)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        x = last(steps).x
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.isfinite().all()

@@ -1,0 +1,53 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, tiny_bundle
+
+LAYERS = [
+    "errors files terminal downloads published registry config out_folder",
+    "seeds images pictures physics problem checkpoints weights metrics devices",
+    "degradations restorers data",
+    "prior",
+    "bundle conversion solvers",
+    "cluster reports evaluation training",
+    "cli __main__ __init__",
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imports():
+    for path in (ROOT / "fire_train").rglob("*.py"):
+        owner = path.relative_to(ROOT / "fire_train").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield from ((owner, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((owner, alias.name.split(".")) for alias in node.names)
+
+
+def test_imports_point_only_downwards():
+    for owner, (package, *rest) in imports():
+        if package == "fire_train" and rest[0] not in (owner, "__version__"):
+            assert LEVEL[rest[0]] < LEVEL[owner] + (LEVEL[owner] != 2), (owner, rest)
+        if package in ("pytorch_lightning", "lightning_fabric", "wandb"):
+            assert LEVEL[owner] == 5, (owner, package)
+        assert package != "torch" or LEVEL[owner] > 0, owner
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["eval", "--help"],
+        ["recipes"],
+        ["inspect", "BUNDLE"],
+        ["recipe=lama_random", "stps=1"],
+        ["recipe=lama_random", "--dry-run"],
+    ],
+)
+def test_quick_answers_import_nothing_heavy(arguments, tmp_path):
+    arguments = [str(tiny_bundle(tmp_path / "a.safetensors")) if word == "BUNDLE" else word for word in arguments]
+    script = f"import sys, fire_train.cli as c; c.main({arguments}); assert not {{'torch', 'numpy'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
