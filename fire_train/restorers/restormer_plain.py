@@ -68,7 +68,7 @@ class _Products(torch.autograd.Function):
         squares = torch.stack([(t * t).sum(2).sum(1, dtype=precise) for t in (q, k)], 1).unflatten(2, (heads, -1))
         q, k = (t.flatten(1, 2).unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1).contiguous() for t in (q, k))
         ctx.save_for_backward(q, k)
-        return (q.mT @ k).unflatten(0, (-1, heads)).to(precise), squares
+        return torch.bmm(q.mT, k).unflatten(0, (-1, heads)).to(precise), squares
 
     @staticmethod
     @once_differentiable
@@ -76,7 +76,7 @@ class _Products(torch.autograd.Function):
         q, k = ctx.saved_tensors
         heads, products = products.shape[1], products.flatten(0, 1).to(q.dtype)
         q_scale, k_scale = (2 * squares).to(q.dtype).transpose(0, 1).flatten(1, 2)[:, :, None]
-        gradients = (k @ products.mT).addcmul_(q, q_scale), (q @ products).addcmul_(k, k_scale)
+        gradients = k.bmm(products.mT).addcmul_(q, q_scale), q.bmm(products).addcmul_(k, k_scale)
         q, k = (t.unflatten(0, (-1, heads)).transpose(1, 2).reshape(ctx.shape) for t in gradients)
         return q, k, None
 
@@ -96,6 +96,24 @@ class _Gate(torch.autograd.Function):
         return tuple(gradient * derivative for derivative in ctx.saved_tensors)
 
 
+class _LayerNorm(torch.autograd.Function):
+    """PyTorch's CPU kernel sums the weight's and bias's gradients in bf16: 30 to 80% off over a 256-pixel patch."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        normalised, mean, rstd = torch.native_layer_norm(x, weight.shape, None, None, eps)
+        ctx.save_for_backward(x, normalised, mean, rstd, weight)
+        return torch.addcmul(bias, normalised, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, normalised, mean, rstd, weight = ctx.saved_tensors
+        backward = torch.ops.aten.native_layer_norm_backward
+        x_gradient = backward(gradient, x, weight.shape, mean, rstd, weight, None, [True, False, False])[0]
+        return x_gradient, (gradient * normalised).sum((0, 1, 2)), gradient.sum((0, 1, 2)), None
+
+
 def in_runs(x: Tensor) -> Tensor:
     return x.flatten(1, 2)
 
@@ -103,8 +121,7 @@ def in_runs(x: Tensor) -> Tensor:
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     weight, bias = weight.to(x.dtype), bias.to(x.dtype)
     if x.is_cpu and x.dtype == torch.bfloat16 and torch.is_grad_enabled():
-        # The CPU kernel sums the weight's and bias's gradients in bf16: 30 to 80% off over a 256-pixel patch.
-        return torch.addcmul(bias, F.layer_norm(x, weight.shape, eps=eps), weight)
+        return _LayerNorm.apply(x, weight, bias, eps)
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
