@@ -17,7 +17,7 @@ lr: 1e-4
 
 # How the bundle is used in FiRe. The first three are the settings of the authors' published code.
 solvers:
-  gaussian_blur: {lam: 50, gamma: 0.6, iterations: 20, degradation: {p: 0.4}}
-  motion_blur: {lam: 20, gamma: 0.6, iterations: 20, degradation: {p: 0.4}}
-  sr4: {lam: 50, gamma: 0.8, iterations: 20, degradation: {p: 0.4}}
-  inpainting: {lam: 50, gamma: 0.6, iterations: 20, degradation: {p: 0.4}}
+  gaussian_blur: {lam: 50, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
+  motion_blur: {lam: 20, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
+  sr4: {lam: 50, gamma: 0.8, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
+  inpainting: {lam: 50, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}

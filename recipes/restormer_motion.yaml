@@ -19,7 +19,7 @@ lr: 1e-4
 
 # How the bundle is used in FiRe. The first three are the settings of the authors' published code.
 solvers:
-  gaussian_blur: {lam: 50, gamma: 0.5, iterations: 60, shift: true, degradation: {noise: 0.005}}
-  motion_blur: {lam: 20, gamma: 1, iterations: 60, shift: true, degradation: {noise: 0.005}}
-  sr4: {lam: 50, gamma: 1, iterations: 60, shift: true, degradation: {noise: 0.005}}
-  inpainting: {lam: 20, gamma: 0.5, iterations: 60, shift: true, degradation: {noise: 0.005}}
+  gaussian_blur: {lam: 50, gamma: 0.5, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
+  motion_blur: {lam: 20, gamma: 1, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
+  sr4: {lam: 50, gamma: 1, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
+  inpainting: {lam: 20, gamma: 0.5, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}

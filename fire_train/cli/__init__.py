@@ -1,5 +1,6 @@
 """The command line. It imports little until a verb has checked its arguments."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,8 @@ PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pi
 
 def main(arguments: list[str] | None = None) -> int:
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except FireTrainError as error:

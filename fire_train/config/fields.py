@@ -109,13 +109,13 @@ class Options(BaseModel):
 
 
 def _explain(fault: ErrorDetails, under: str) -> str:
-    path = [part for part in (under, *fault["loc"]) if isinstance(part, str) and part]
+    path = [part for part in (under, *fault["loc"]) if isinstance(part, str) and part not in ("", "[key]")]
     key, context = ".".join(path), fault.get("ctx", {})
     if fault["type"] == "unknown_key":
         typed, near = (".".join([*path, context[name]]) for name in ("key", "near"))
         valid = f"\nKeys under {key}: {', '.join(context['keys'])}." if path else ""
         return f"Unknown key {typed}. Did you mean {near}?{valid}"
-    if fault["type"] == "missing":
+    if fault["type"] == "missing" or (fault["input"] is None and key):
         return f"{key} is needed: add {key}=..."
     if fault["type"] == "value_error":
         return f"{key}: {context['error']}." if key else f"{context['error']}."

@@ -37,4 +37,4 @@ class ExportConfig(Options):
 class PackConfig(Options):
     out: Location = Field(description="the folder for the shards")
     workers: Whole | None = Field(None, ge=1, le=1024, description="images read at once: one per core")
-    shard_size_mb: float = Field(250, gt=0, description="size of a shard")
+    shard_size_mb: float = Field(256, gt=0, description="size of a shard")

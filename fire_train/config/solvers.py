@@ -62,24 +62,24 @@ class _Narrowed(Options):
     degradation: AnyDegradation
 
 
-def narrow(trained: DegradationOptions, keys: dict[str, Any]) -> DegradationOptions:
+def narrow(trained: DegradationOptions, keys: dict[str, Any], under: str = "") -> DegradationOptions:
     """`trained` with some keys changed. Naming one part of a mixture keeps that part alone."""
     base = trained.plain()
     for part in trained.leaves():
         if isinstance(trained, MixtureOptions) and part.name == keys.get("name"):
             base = {**part.plain(), "noise": max(part.noise, trained.noise)}
-    return _Narrowed.check({"degradation": overlay(base, keys)}).degradation
+    return _Narrowed.check({"degradation": overlay(base, keys)}, under).degradation
 
 
 def fitted(solvers: dict[ProblemName, FireSettings], trained: DegradationOptions) -> dict[ProblemName, FireSettings]:
     """A recipe's solver settings, kept inside the degradation that the network really knows."""
     return {
-        name: each.model_copy(update={"degradation": _within(trained, each.degradation)})
+        name: each.model_copy(update={"degradation": _within(trained, each.degradation, f"solvers.{name}")})
         for name, each in solvers.items()
     }
 
 
-def _within(trained: DegradationOptions, keys: dict[str, Any]) -> dict[str, Any]:
+def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> dict[str, Any]:
     """The part of a recipe's narrowing that suits what was really trained, which the user may have changed.
 
     A prior must never be asked to undo a kind or a strength of degradation that it has not seen.
@@ -93,5 +93,5 @@ def _within(trained: DegradationOptions, keys: dict[str, Any]) -> dict[str, Any]
         if isinstance(bounds := getattr(seen, key, None), tuple):
             wanted = TypeAdapter(list[float]).validate_python(as_list(keys[key]))
             fitted[key] = [min(max(value, bounds[0]), bounds[1]) for value in (wanted[0], wanted[-1])]
-    narrowed = narrow(trained, fitted).plain()
+    narrowed = narrow(trained, fitted, under).plain()
     return {key: narrowed.get(key, fitted[key]) for key in fitted}

@@ -90,12 +90,13 @@ def _unstack(array: np.ndarray) -> list[np.ndarray]:
 
 def _text_matrix(text: str) -> np.ndarray:
     """Numbers between spaces, tabs, commas or semicolons. Beside tabs or semicolons, a comma is a decimal point."""
-    lines = [line.partition("#")[0].strip(" \t,;") for line in text.splitlines()]
+    lines = [line.strip(" \t,;") for line in text.splitlines() if not line.startswith(("# ", "% "))]
     delimiter = next((mark for mark in ";\t," if any(mark in line for line in lines)), None)
     with warnings.catch_warnings(action="ignore"):
         return np.loadtxt(
             [line if delimiter == "," else line.replace(",", ".") for line in lines],
             delimiter=delimiter,
+            comments=None,  # a spreadsheet's #N/A must be an error
             quotechar='"',
             ndmin=2,
         )

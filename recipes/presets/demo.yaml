@@ -6,7 +6,7 @@ all:
   trainable: all
   patch_size: 48
   batch_size: 8
-  steps: 1200
+  steps: 1600
   optimizer: muon
   lr: 5e-3
   schedule: decay
@@ -18,3 +18,18 @@ restormer:
 
 lama:
   network: {width: 24, blocks: 2, downsamplings: 1}
+  patch_size: 32
+  batch_size: 16
+  steps: 3000
+  lr: 2e-3
+
+# The solver settings are those that benchmarks/recipe_settings.py found for each small network.
+restormer_gauss:
+  solvers:
+    gaussian_blur: {lam: 3.5, gamma: 0.11, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 3.1], noise: 0.032}}
+    motion_blur: {lam: 75, gamma: 0.75, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 0.5], noise: 0.006}}
+    sr4: {lam: 8.9, gamma: 0.15, iterations: 20, shift: false, output: x, degradation: {sigma: [0.01, 3.7], noise: 0.053}}
+    inpainting: {lam: 2.8, gamma: 0.04, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 2], noise: 0.015}}
+
+restormer_motion:
+  degradation: {sigma: [0, 1]}  # so small a network learns little from the widest paths alone

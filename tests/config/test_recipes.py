@@ -116,6 +116,13 @@ def test_solver_settings_stay_inside_what_is_trained():
     assert other.solvers["motion_blur"].degradation == {"name": "jpeg", "noise": [0.05, 0.05]}
 
 
+@pytest.mark.parametrize("preset", [[], ["preset=demo"]])
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_any_recipe_takes_another_degradation(recipe, preset):
+    solvers = config(f"recipe={recipe}", *preset, "degradation=brush_mask").solvers
+    assert {settings.degradation["name"] for settings in solvers.values()} == {"brush_mask"}
+
+
 @pytest.mark.parametrize(
     ("word", "said"),
     [
@@ -123,6 +130,8 @@ def test_solver_settings_stay_inside_what_is_trained():
         ("network.widht=4", "Did you mean network.width?"),
         ("degradation.sigm=4", "Did you mean degradation.sigma?"),
         ("degradation=motion", "Did you mean motion_blur?"),
+        ("solvers.sr4.degradation.nois=0", "Did you mean solvers.sr4.degradation.noise?"),
+        ("solvers.sr4.degradation.noise=much", "valid number"),
         ("preset=dmo", "Did you mean demo?"),
         ("recipe=restormer", "Shipped: lama_random"),
         ("recipe=table2", "fire-train eval recipe=table2"),

@@ -25,6 +25,12 @@ def test_text_as_people_save_it(text, tmp_path):
     np.testing.assert_allclose(*read_kernels(tmp_path / "k.CSV"), KERNEL / 5)
 
 
+def test_a_spreadsheets_error_cell_is_no_comment(tmp_path):
+    (tmp_path / "k.csv").write_text("#DIV/0!,1\n2,3\n")
+    with pytest.raises(FireTrainError, match="#DIV/0!"):
+        list(read_kernels(tmp_path / "k.csv"))
+
+
 def test_arrays_and_images(tmp_path):
     np.save(tmp_path / "k.npy", KERNEL[None, None])
     savemat(tmp_path / "k.mat", {"psf": KERNEL, "size": 3})
