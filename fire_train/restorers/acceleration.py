@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import warnings
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
@@ -35,6 +36,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One compilation serves all blocks of one width and size."""
     from torch._dynamo import config
 
+    # The compiler advises TF32, which would cost the fp32 steps their precision, and warns of its own deprecations.
+    warnings.filterwarnings("ignore", module=r"torch\._inductor")
     config.recompile_limit = max(config.recompile_limit, 64)
     return torch.compile(function, dynamic=False)
 

@@ -1,6 +1,7 @@
 """Replays a method's kernels as CUDA graphs, for calls that take longer to launch than to run."""
 
 import gc
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -119,7 +120,7 @@ class Replayed:
     """
 
     def __init__(self, network: nn.Module, name: str, modules: list[nn.Module], training: bool) -> None:
-        self.network, self.name, self.training = network, name, training
+        self.network, self.name, self.training, self.failed = network, name, training, False
         self.tables = [table for module in modules for table in tensor_tables(module)]
         self.recordings: dict[Hashable, Recording] = {}
         self.seen: Counter[Hashable] = Counter()
@@ -142,7 +143,7 @@ class Replayed:
             self.recordings, self.seen, self.state = {}, Counter(), state
             self.sources = [t.detach() for t in tensors]
         trained = [t for t in tensors if t.requires_grad] if torch.is_grad_enabled() else []
-        if not self._suits(x, bool(trained)):
+        if self.failed or not self._suits(x, bool(trained)):
             return self.run(x)
         key = x.shape, x.dtype, x.device, working_dtype(x), torch.is_inference_mode_enabled()
         with torch.cuda.device_of(x):
@@ -154,7 +155,13 @@ class Replayed:
                 del self.seen[key]
                 # Outputs are copied out at once, so the graphs can share their memory.
                 pool = next((recording.forward.pool() for recording in self.recordings.values()), None)
-                self.recordings[key] = Recording(self, x, bool(trained), pool)
+                try:
+                    self.recordings[key] = Recording(self, x, bool(trained), pool)
+                except RuntimeError as error:
+                    warnings.warn(f"CUDA graphs do not work here, so the network runs slower: {error}", stacklevel=2)
+                    self.failed = True
+            if self.failed:
+                return self.run(x)
             recording = self.recordings[key] = self.recordings.pop(key)  # the most recently used comes last
             if len(self.recordings) > MAX_GRAPHS:
                 del self.recordings[next(iter(self.recordings))]

@@ -5,7 +5,7 @@ layout, which cost an FFT more than its arithmetic saves.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,13 +32,34 @@ def _mirrored(size: int, margin: int, device: torch.device) -> Tensor:
 
 
 def reflection(x: Tensor, margin: int) -> Tensor:
-    """For each pixel of x after reflection padding, the number of its source. Unlike F.pad, this takes any size."""
-    _, height, width, _ = x.shape
-    return _mirrored(height, margin, x.device)[:, None] * width + _mirrored(width, margin, x.device)
+    """For each pixel of the batch after reflection padding, the number of its source. Unlike F.pad, for any size."""
+    batch, height, width, _ = x.shape
+    rows = torch.arange(batch, device=x.device)[:, None] * height + _mirrored(height, margin, x.device)
+    return rows[..., None] * width + _mirrored(width, margin, x.device)
+
+
+class _Reflect(torch.autograd.Function):
+    """A gather whose gradient scatters only the margin."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor) -> Tensor:
+        ctx.margin = (sources.shape[1] - x.shape[1]) // 2
+        ctx.save_for_backward(sources)
+        return x.flatten(0, 2).index_select(0, sources.flatten()).unflatten(0, sources.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (sources,) = ctx.saved_tensors
+        before, inner, after = slice(ctx.margin), slice(ctx.margin, -ctx.margin), slice(-ctx.margin, None)
+        total = gradient[:, inner, inner].clone(memory_format=torch.contiguous_format)
+        for rows, columns in (before, slice(None)), (after, slice(None)), (inner, before), (inner, after):
+            margin = gradient[:, rows, columns].flatten(0, 2)
+            total.flatten(0, 2).index_add_(0, sources[:, rows, columns].flatten(), margin)
+        return total, None
 
 
 def reflect(x: Tensor, sources: Tensor) -> Tensor:
-    return x.flatten(1, 2).index_select(1, sources.flatten()).unflatten(1, sources.shape)
+    return _Reflect.apply(x, sources)
 
 
 def _waves(size: int, count: int, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,9 +35,12 @@ def _backend(x: Tensor) -> Any:
     return restormer_cuda
 
 
+def _eager_inference() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    plain = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return (restormer_plain if plain else _backend(x)).layer_norm(x, weight, bias, eps)
+    return (_backend(x) if _eager_inference() else restormer_plain).layer_norm(x, weight, bias, eps)
 
 
 def products_and_values(x: Tensor, pointwise: Tensor, depthwise: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,12 +54,12 @@ def gated_features(x: Tensor, pointwise: Tensor, depthwise: Tensor) -> Tensor:
 
 
 def add_product(residual: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
-    """residual + x @ matrix, with one matrix or one per sample. Without autograd it overwrites `residual`."""
+    """residual + x @ matrix, with one matrix or one per sample. Without autograd it may overwrite `residual`."""
     if matrix.dim() == 2:
         rows, total = x.flatten(0, 2), residual.view(-1, residual.shape[3])
-        total = total.addmm(rows, matrix) if torch.is_grad_enabled() else total.addmm_(rows, matrix)
+        total = total.addmm_(rows, matrix) if _eager_inference() else total.addmm(rows, matrix)
         return total.view_as(residual)
-    if not torch.is_grad_enabled():
+    if _eager_inference():
         return residual.view(len(x), -1, residual.shape[3]).baddbmm_(x.flatten(1, 2), matrix).view_as(residual)
     runs = _backend(x).in_runs(x)
     matrices = matrix[:, None].expand(-1, len(runs) // len(x), -1, -1).flatten(0, 1)
