@@ -20,4 +20,4 @@ solvers:
   gaussian_blur: {lam: 50, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
   motion_blur: {lam: 20, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
   sr4: {lam: 50, gamma: 0.8, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
-  inpainting: {lam: 50, gamma: 0.6, iterations: 20, degradation: {name: pixel_mask, p: 0.4}}
+  inpainting: {lam: 440, gamma: 0.2, iterations: 20, output: u, degradation: {name: pixel_mask, p: 0.4}}

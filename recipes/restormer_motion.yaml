@@ -22,4 +22,4 @@ solvers:
   gaussian_blur: {lam: 50, gamma: 0.5, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
   motion_blur: {lam: 20, gamma: 1, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
   sr4: {lam: 50, gamma: 1, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
-  inpainting: {lam: 20, gamma: 0.5, iterations: 60, shift: true, degradation: {name: motion_blur, noise: 0.005}}
+  inpainting: {lam: 7.4, gamma: 0.02, iterations: 20, output: u, degradation: {name: motion_blur, noise: 0.007}}

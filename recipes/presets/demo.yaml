@@ -33,3 +33,15 @@ restormer_gauss:
 
 restormer_motion:
   degradation: {sigma: [0, 1]}  # so small a network learns little from the widest paths alone
+  solvers:
+    gaussian_blur: {lam: 4.6, gamma: 0.1, iterations: 20, shift: false, output: x, degradation: {sigma: [0, 0.06], noise: 0.005}}
+    motion_blur: {lam: 75, gamma: 0.75, iterations: 20, shift: false, output: u, degradation: {sigma: [0, 0.03], noise: 0.006}}
+    sr4: {lam: 22, gamma: 0.16, iterations: 20, shift: false, output: u, degradation: {sigma: [0, 0.35], noise: 0.099}}
+    inpainting: {lam: 7.4, gamma: 0.02, iterations: 20, shift: false, output: u, degradation: {sigma: [0, 0.02], noise: 0.007}}
+
+lama_random:
+  solvers:
+    gaussian_blur: {lam: 5.6, gamma: 0.61, iterations: 20, shift: false, output: x, degradation: {p: 0.55}}
+    motion_blur: {lam: 7, gamma: 0.9, iterations: 20, shift: false, output: x, degradation: {p: 0.45}}
+    sr4: {lam: 29, gamma: 0.8, iterations: 20, shift: false, output: x, degradation: {p: 0.6}}
+    inpainting: {lam: 440, gamma: 0.2, iterations: 20, shift: false, output: u, degradation: {p: 0.4}}
