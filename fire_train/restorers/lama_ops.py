@@ -75,15 +75,18 @@ def _in_two_terms(matrix: Tensor) -> Tensor:
     return torch.stack([high, (matrix - high).bfloat16()])
 
 
-def grid_of(x: Tensor) -> Grid:
+def grid_of(x: Tensor, dense: bool | None = None) -> Grid:
+    """`dense` transforms both axes at once, in bf16 only: more arithmetic in fewer kernels, for a GPU's small maps."""
     _, height, width, _ = x.shape
+    if dense is None:
+        dense = x.is_cuda and x.dtype == torch.bfloat16 and height * width <= DENSE_PIXELS
     across = torch.stack(_waves(width, width // 2 + 1, x), dim=1)  # frequency, part, column
     real, imaginary = _waves(height, height, x)
     down = torch.stack([torch.stack([real, -imaginary], 1), torch.stack([imaginary, real], 1)], 1)
     # The inverse is the transpose, with the frequencies that also stand for their conjugates counted twice.
     back = across.clone()
     back[1 : (width + 1) // 2] *= 2
-    if x.is_cuda and x.dtype == torch.bfloat16 and height * width <= DENSE_PIXELS:
+    if dense:
         forward, inverse = (
             (down[None, ..., None] * rows[:, None, None, :, None]).sum(3).flatten(0, 2).flatten(1)
             for rows in (across, back)

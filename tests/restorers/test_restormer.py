@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -146,6 +147,34 @@ def test_importing_the_networks_is_light():
     code = "import sys, fire_train.restorers.acceleration; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"deepinv", "spandrel", "pytorch_lightning", "torch._dynamo"} & set(loaded)
+
+
+def test_the_cuda_path_equals_the_plain_one_in_tritons_interpreter():
+    """Covers the kernels' arithmetic and edges, and tracing for compilation, on machines without a GPU."""
+    pytest.importorskip("triton", minversion="3.8")  # the interpreter of 3.6 fails with NumPy 2.4
+    code = """
+import torch
+from fire_train.restorers import restormer, restormer_cuda, restormer_ops
+
+torch.manual_seed(0)
+block, x = restormer.Block(12, 2, 2.66), torch.randn(2, 12, 18, 12, requires_grad=True)
+
+def run(function):
+    y = function(x)
+    with torch.no_grad():
+        inferred = block(x.clone())
+    return y, inferred, *torch.autograd.grad(y.square().sum(), [x, *block.parameters()])
+
+expected = run(block)
+restormer_cuda._gram.register_kernel("cpu")(lambda x: x.flatten(1, 2).mT @ x.flatten(1, 2))  # CUDA alone has out_dtype
+restormer_ops._backend = lambda x: restormer_cuda
+found = run(torch.compile(block, backend="aot_eager", fullgraph=True))
+print(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max().item())
+"""
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout) < 1e-4
 
 
 @pytest.mark.cuda
