@@ -20,7 +20,15 @@ from fire_train.metrics import psnr
 from fire_train.pictures import central_crop, to_batch
 from fire_train.restorers.acceleration import prepare_process
 
-CROPS, CROP_SIZE, ITERATIONS, TRIALS = 8, 80, 20, 40
+CROPS, CROP_SIZE, ITERATIONS, TRIALS = 12, 80, 20, 45
+STARTS = [
+    (20, 1, 3, 0.005),
+    (20, 1, 1, 0.05),
+    (20, 1, 4, 0.02),
+    (15, 0.4, 1, 0.08),
+    (60, 0.4, 2, 0.08),
+    (8, 0.3, 1, 0.03),
+]
 
 
 def narrowing(trial: optuna.Trial, trained: str) -> dict[str, Any]:
@@ -64,6 +72,8 @@ def search(prior: Prior, truth: torch.Tensor, name: str) -> optuna.trial.FrozenT
         return scores[output]
 
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0, multivariate=True))
+    for lam, gamma, blur, noise in STARTS:
+        study.enqueue_trial({"lam": lam, "gamma": gamma, "blur": blur, "spread": blur / 8, "noise": noise})
     study.optimize(score, TRIALS)
     return study.best_trial
 

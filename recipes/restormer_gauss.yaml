@@ -26,4 +26,4 @@ solvers:
   sr4:
     {lam: 20, gamma: 1, iterations: 60, shift: true, degradation: {name: gaussian_blur, sigma: [0.01, 4], noise: 0.02}}
   inpainting:
-    {lam: 2.8, gamma: 0.04, iterations: 20, output: u, degradation: {name: gaussian_blur, sigma: [0.01, 2], noise: 0.015}}
+    {lam: 60, gamma: 0.09, iterations: 20, output: u, degradation: {name: gaussian_blur, sigma: [0.01, 0.4], noise: 0.045}}

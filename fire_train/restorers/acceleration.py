@@ -39,6 +39,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # The compiler advises TF32, which would cost the fp32 steps their precision, and warns of its own deprecations.
     warnings.filterwarnings("ignore", module=r"torch\._inductor")
     config.recompile_limit = max(config.recompile_limit, 64)
+    config.suppress_errors = True  # a block that does not compile runs as it is
     return torch.compile(function, dynamic=False)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fire_train.restorers.folding import frozen_state, tensor_tables, tensors_in
-from fire_train.restorers.layout import working_dtype
+from fire_train.restorers.layout import check_close, working_dtype
 
 WARM_UP_CALLS = 2
 MAX_GRAPHS = 4
@@ -60,7 +60,7 @@ def _aliased(tables: list[dict[str, Any]]) -> Iterator[list[Tensor]]:
 
 
 class Recording:
-    """A forward graph and, if anything is trained, its backward graph."""
+    """A forward graph and, if anything is trained, its backward graph. Both must first reproduce a plain call."""
 
     def __init__(self, replayed: "Replayed", x: Tensor, trained: bool, pool: Any) -> None:
         self.forward, self.backward, self.input = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), x.clone()
@@ -72,9 +72,8 @@ class Recording:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 output = replayed.run(self.input)
-                self.upstream = torch.zeros_like(output)
-                if trained:
-                    _flat_gradient(output, leaves, self.upstream)
+                plain_output, self.upstream = output.detach(), output.detach().sign()
+                plain_gradients = _flat_gradient(output, leaves, self.upstream) if trained else None
             del output
             with _capture(self.forward, pool, stream):
                 output = replayed.run(self.input)
@@ -82,6 +81,11 @@ class Recording:
             if trained:
                 with _capture(self.backward, self.forward.pool(), stream):
                     self.gradients = _flat_gradient(output, leaves, self.upstream)
+        torch.cuda.current_stream().wait_stream(stream)
+        check_close(self.replay(x), plain_output)
+        if plain_gradients is not None:
+            self.backward.replay()
+            check_close(self.gradients, plain_gradients)
         self.shapes, self.sizes = [leaf.shape for leaf in leaves], [leaf.numel() for leaf in leaves]
 
     def replay(self, x: Tensor) -> Tensor:

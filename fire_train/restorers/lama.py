@@ -194,7 +194,7 @@ class LaMa(nn.Module):
         # The first filters favour near pixels, and see colours from -1.5 to 1.5 with the holes at 0.
         first = self.encoder[0].get_parameter("ffc.convl2l.weight")
         bell = (-0.5 * torch.arange(-3, 4, device=first.device) ** 2).exp()
-        first *= 3 * torch.outer(bell, bell) / bell.square().mean()
+        first.mul_(3 * torch.outer(bell, bell) / bell.square().mean())
         first[:, 3] = first[:, :3].sum(1) / 2
         self.encoder[0].bn_l.bias.copy_(-first[:, 3].sum((1, 2)))
         for block in self.trunk:  # each starts near the identity; at zero its ReLU would pass no gradient

@@ -13,16 +13,14 @@ from torch import Tensor
 
 from fire_train.restorers.layout import convolve, to_nchw
 
-DENSE_PIXELS = 1024
-
 
 class Grid(NamedTuple):
-    """What all layers need on maps of one size. Without `down`, `forward` and `inverse` transform both axes at once."""
+    """What all layers need on maps of one size. `forward` and `inverse` transform the rows, `down` the columns."""
 
     border: Tensor
     forward: Tensor
     inverse: Tensor
-    down: Tensor | None
+    down: Tensor
 
 
 def _mirrored(size: int, margin: int, device: torch.device) -> Tensor:
@@ -70,38 +68,19 @@ def _waves(size: int, count: int, like: Tensor) -> tuple[Tensor, Tensor]:
     return angles.cos() / math.sqrt(size), angles.sin() / math.sqrt(size)
 
 
-def _in_two_terms(matrix: Tensor) -> Tensor:
-    high = matrix.bfloat16()
-    return torch.stack([high, (matrix - high).bfloat16()])
-
-
-def grid_of(x: Tensor, dense: bool | None = None) -> Grid:
-    """`dense` transforms both axes at once, in bf16 only: more arithmetic in fewer kernels, for a GPU's small maps."""
+def grid_of(x: Tensor) -> Grid:
     _, height, width, _ = x.shape
-    if dense is None:
-        dense = x.is_cuda and x.dtype == torch.bfloat16 and height * width <= DENSE_PIXELS
     across = torch.stack(_waves(width, width // 2 + 1, x), dim=1)  # frequency, part, column
     real, imaginary = _waves(height, height, x)
     down = torch.stack([torch.stack([real, -imaginary], 1), torch.stack([imaginary, real], 1)], 1)
     # The inverse is the transpose, with the frequencies that also stand for their conjugates counted twice.
     back = across.clone()
     back[1 : (width + 1) // 2] *= 2
-    if dense:
-        forward, inverse = (
-            (down[None, ..., None] * rows[:, None, None, :, None]).sum(3).flatten(0, 2).flatten(1)
-            for rows in (across, back)
-        )
-        return Grid(reflection(x, 1), _in_two_terms(forward), _in_two_terms(inverse.T), None)
     return Grid(reflection(x, 1), across.flatten(0, 1), back.flatten(0, 1).T, down.view(2 * height, 2 * height))
 
 
 def _apply(matrix: Tensor, x: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(len(x), -1, -1), x)
-
-
-def _apply_two_terms(terms: Tensor, x: Tensor) -> Tensor:
-    """Tensor cores sum in fp32, and two bf16 terms hold 16 bits: far more than survive the rounding of the result."""
-    return _apply(terms[1], x).baddbmm_(terms[0].expand(len(x), -1, -1), x)
 
 
 def add_spectral(x: Tensor, grid: Grid, weight: Tensor, bias: Tensor) -> Tensor:
@@ -111,8 +90,6 @@ def add_spectral(x: Tensor, grid: Grid, weight: Tensor, bias: Tensor) -> Tensor:
     def mix(spectrum: Tensor) -> Tensor:
         return F.linear(spectrum.view(-1, 2 * channels).to(x.dtype), weight, bias).relu_().view_as(spectrum)
 
-    if grid.down is None:
-        return x + _apply_two_terms(grid.inverse, mix(_apply_two_terms(grid.forward, x.flatten(1, 2)))).view_as(x)
     columns = x.transpose(1, 2).to(grid.down.dtype, memory_format=torch.contiguous_format).reshape(batch, width, -1)
     spectrum = _apply(grid.down, _apply(grid.forward, columns).view(-1, 2 * height, channels))
     spectrum = _apply(grid.down.T, mix(spectrum).to(grid.down.dtype))

@@ -40,3 +40,10 @@ def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
     if recompute and torch.is_grad_enabled():
         return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
     return block(*inputs)
+
+
+def check_close(found: Tensor, expected: Tensor) -> None:
+    """For a fast path's trial against the plain one: they may differ by bf16's rounding, and by no more."""
+    found, expected = found.detach().float().cpu(), expected.detach().float().cpu()
+    if expected.isfinite().all() and not (found - expected).norm() <= 0.05 * expected.norm():
+        raise RuntimeError("its results differ from the plain operations'")

@@ -6,25 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fire_train.devices import uses_bf16
 from fire_train.restorers import restormer_plain
+from fire_train.restorers.layout import check_close
 
 _triton_works: bool | None = None
 
 
 def triton_works(device: torch.device) -> bool:
-    """Triton may be missing, or lack the C compiler, headers or GPU that it needs. Trying is the only sure test."""
+    """Whether the kernels run here, and agree with the plain operations on the CPU. Triton may be missing, or lack the
+    C compiler, headers or GPU that it needs, so trying is the only sure test."""
     global _triton_works
     if _triton_works is None:
-        x = torch.ones(1, 1, 1, 48, device=device)
         try:
             from fire_train.restorers import restormer_cuda
 
-            restormer_cuda.layer_norm(x, x, x, 1.0)
+            dtype = torch.bfloat16 if uses_bf16("auto", device) else torch.float32
+            expected = _trial(restormer_plain, torch.device("cpu"), torch.float32)
+            for found, wanted in zip(_trial(restormer_cuda, device, dtype), expected, strict=True):
+                check_close(found, wanted)
             _triton_works = True
         except Exception as error:
             warnings.warn(f"Triton does not work here, so the networks run slower: {error}", stacklevel=2)
             _triton_works = False
     return _triton_works
+
+
+def _trial(backend: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Each operation's output, and their gradients, free of whatever autograd settings the caller is under."""
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
+        generator, shapes = torch.Generator().manual_seed(0), ((2, 24, 20, 32), (96, 32), (96, 1, 3, 3))
+        leaves = [(0.3 * torch.randn(shape, generator=generator)).to(device).requires_grad_() for shape in shapes]
+        x, pointwise, depthwise = leaves[0].to(dtype), *leaves[1:]
+        outputs = [
+            *backend.products_and_values(x, pointwise, depthwise, 2),
+            backend.gated_features(x, pointwise, depthwise),
+        ]
+        gradients = torch.autograd.grad(torch.stack([t.float().norm() for t in outputs]).log().sum(), leaves)
+        with torch.no_grad():
+            return [*outputs, *gradients, backend.layer_norm(x, pointwise[0], pointwise[1], 1e-5)]
 
 
 def _backend(x: Tensor) -> Any:

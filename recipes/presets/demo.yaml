@@ -26,10 +26,10 @@ lama:
 # The solver settings are those that benchmarks/recipe_settings.py found for each small network.
 restormer_gauss:
   solvers:
-    gaussian_blur: {lam: 3.5, gamma: 0.11, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 3.1], noise: 0.032}}
+    gaussian_blur: {lam: 14, gamma: 0.18, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 1.7], noise: 0.057}}
     motion_blur: {lam: 75, gamma: 0.75, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 0.5], noise: 0.006}}
-    sr4: {lam: 8.9, gamma: 0.15, iterations: 20, shift: false, output: x, degradation: {sigma: [0.01, 3.7], noise: 0.053}}
-    inpainting: {lam: 2.8, gamma: 0.04, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 2], noise: 0.015}}
+    sr4: {lam: 23, gamma: 0.29, iterations: 20, shift: false, output: x, degradation: {sigma: [0.01, 3.7], noise: 0.048}}
+    inpainting: {lam: 60, gamma: 0.09, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 0.4], noise: 0.045}}
 
 restormer_motion:
   degradation: {sigma: [0, 1]}  # so small a network learns little from the widest paths alone

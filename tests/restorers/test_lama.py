@@ -108,14 +108,14 @@ def test_bf16_stays_close(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (16, 16), (15, 9), (21, 40)])
-@pytest.mark.parametrize(("dtype", "dense"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
-def test_fourier_transforms_are_as_exact_as_an_fp32_fft(device, size, dtype, dense):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fourier_transforms_are_as_exact_as_an_fp32_fft(device, size, dtype):
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape).to(device, dtype) for shape in [(2, *size, 8), (16, 16), (16,)])
     spectrum = torch.fft.rfft2(x.cpu().float(), dim=(1, 2), norm="ortho")
     mixed = F.linear(torch.cat([spectrum.real, spectrum.imag], 3).to(x), weight, bias).relu().cpu().float()
     expected = x + torch.fft.irfft2(torch.complex(*mixed.chunk(2, 3)), size, dim=(1, 2), norm="ortho").to(x)
-    assert error(add_spectral(x, grid_of(x, dense), weight, bias).float(), expected.float()) < 1e-3
+    assert error(add_spectral(x, grid_of(x), weight, bias).float(), expected.float()) < 1e-3
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import types
+import warnings
 
 import pytest
 import torch
@@ -167,6 +169,9 @@ def run(function):
 
 expected = run(block)
 restormer_cuda._gram.register_kernel("cpu")(lambda x: x.flatten(1, 2).mT @ x.flatten(1, 2))  # CUDA alone has out_dtype
+restormer_ops.uses_bf16 = lambda *_: False  # the interpreter has no bf16
+with torch.inference_mode():
+    assert restormer_ops.triton_works(x.device)
 restormer_ops._backend = lambda x: restormer_cuda
 found = run(torch.compile(block, backend="aot_eager", fullgraph=True))
 print(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max().item())
@@ -175,6 +180,20 @@ print(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, st
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     assert float(result.stdout) < 1e-4
+
+
+@pytest.mark.parametrize("error", [1, 1.2])
+def test_kernels_that_disagree_with_the_plain_operations_are_not_used(error, monkeypatch):
+    from fire_train import restorers
+    from fire_train.restorers import restormer_ops, restormer_plain
+
+    kernels = types.SimpleNamespace(**vars(restormer_plain))
+    kernels.gated_features = lambda *inputs: error * restormer_plain.gated_features(*inputs)
+    monkeypatch.setattr(restorers, "restormer_cuda", kernels, raising=False)
+    monkeypatch.setattr(restormer_ops, "uses_bf16", lambda *_: True)
+    monkeypatch.setattr(restormer_ops, "_triton_works", None)
+    with warnings.catch_warnings(action="ignore"):
+        assert restormer_ops.triton_works(torch.device("cpu")) == (error == 1)
 
 
 @pytest.mark.cuda
