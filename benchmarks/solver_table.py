@@ -81,7 +81,7 @@ def train_priors(images: str, out: Path) -> dict[str, Path]:
         "steps=4000",
     ]
     run("recipe=restormer_gauss", "preset=demo", *denoising, "validate=false", f"out={out / 'denoiser'}")
-    run("recipe=restormer_gauss", "preset=demo", f"out={out / 'gauss'}")
+    run("recipe=restormer_gauss", "preset=demo", "steps=1600", f"out={out / 'gauss'}")
     run("recipe=lama_random", "preset=demo", f"out={out / 'lama'}")
     return {name: out / name / "prior.safetensors" for name in ("gauss", "lama", "denoiser")}
 

@@ -6,7 +6,7 @@ all:
   trainable: all
   patch_size: 48
   batch_size: 8
-  steps: 1600
+  steps: 1200
   optimizer: muon
   lr: 5e-3
   schedule: decay
