@@ -14,6 +14,7 @@ from fire_train.errors import FireTrainError
 from fire_train.weights import load_weights, read_weights
 
 SSIM_MARGIN = 5  # half of Wang's 11x11 window
+SSIM_STRIP_PIXELS = 1 << 18  # torchmetrics needs a kilobyte a pixel, so large images go in strips
 LPIPS_SMALLEST = 31  # AlexNet's last feature map is empty below this
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 
@@ -33,11 +34,16 @@ def ssim(x: Tensor, truth: Tensor) -> Tensor:
     if min(x.shape[-2:]) <= 2 * SSIM_MARGIN:
         return torch.full((len(x),), math.nan, device=x.device)
     dtype = torch.float64 if x.is_cuda else torch.float32  # cuDNN would round fp32 to TF32, too coarse for variances
+    (height, width), inner = x.shape[-2:], slice(SSIM_MARGIN, -SSIM_MARGIN)
+    rows, sums = max(SSIM_STRIP_PIXELS // width, 64), []
     with torch.autocast(x.device.type, enabled=False):
-        _, similarity = structural_similarity_index_measure(
-            x.to(dtype), truth.to(dtype), data_range=1.0, reduction="none", return_full_image=True
-        )
-    return similarity[..., SSIM_MARGIN:-SSIM_MARGIN, SSIM_MARGIN:-SSIM_MARGIN].mean(dim=(1, 2, 3)).float()
+        for top in range(0, height - 2 * SSIM_MARGIN, rows):
+            strips = (image[..., top : top + rows + 2 * SSIM_MARGIN, :].to(dtype) for image in (x, truth))
+            _, similarity = structural_similarity_index_measure(
+                *strips, data_range=1.0, reduction="none", return_full_image=True
+            )
+            sums.append(similarity[..., inner, inner].mean(dim=(1, 3)).sum(1))
+    return torch.stack(sums).sum(0).float() / (height - 2 * SSIM_MARGIN)
 
 
 @dataclass(frozen=True)

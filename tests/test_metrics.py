@@ -100,3 +100,11 @@ def test_lpips_uses_the_backbone_file_or_fails(tmp_path, monkeypatch):
     lpips = Lpips("cpu")
     torch.testing.assert_close(lpips(x[:1], truth[:1]), expected[:1])
     assert lpips(*pair(1, 31, 31)).isfinite().all() and lpips(*pair(1, 30, 64)).isnan().all()
+
+
+def test_ssim_in_strips_is_that_of_the_whole(monkeypatch):
+    truth = torch.rand(2, 3, 203, 30, generator=torch.Generator().manual_seed(0))
+    x = truth * torch.linspace(0, 1, 203)[:, None]
+    whole = ssim(x, truth)
+    monkeypatch.setattr("fire_train.metrics.SSIM_STRIP_PIXELS", 1)
+    torch.testing.assert_close(ssim(x, truth), whole)

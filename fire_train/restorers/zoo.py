@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, Self
@@ -141,7 +142,11 @@ def _describe(tensors: Tensors) -> Any:
     elif "encoder_level1.0.attn.temperature" in tensors and "refinement.0.attn.qkv_dwconv.weight" in tensors:
         build = _restormer_builder()
     try:
-        with torch.random.fork_rng(devices=[]), _Budget(sum(tensor.numel() for tensor in tensors.values())):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            _Budget(sum(tensor.numel() for tensor in tensors.values())),
+        ):
             return build(dict(tensors))
     except spandrel.UnsupportedModelError:
         raise FireTrainError(
