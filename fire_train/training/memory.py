@@ -17,11 +17,12 @@ MOST_ON_A_CPU = 4_000_000_000  # larger passes gain nothing there
 
 
 def fit_micro_batch(prior: Prior, patch_size: int, device: torch.device, processes: int) -> int:
-    """The largest micro-batch that fits. If not even one patch does, the network recomputes its activations."""
+    """The largest micro-batch that fits. If not even one patch does, it is 1, with activations recomputed."""
     network = prior.restorer.network
     trained = sum(parameter.nbytes for parameter in network.parameters() if parameter.requires_grad)
     room = free_memory(device, processes) - 8 * trained - RESERVE  # gradients, moments, and a checkpoint's copy
     needed = _bytes_per_patch(prior, patch_size, device)
+    fits = max(1, (min(room, MOST_ON_A_CPU) if device.type == "cpu" else room) // needed)
     if needed > room and hasattr(network, "recompute"):
         network.recompute = True  # type: ignore[assignment]
         needed = _bytes_per_patch(prior, patch_size, device) + needed // 10  # one block is rebuilt at a time
@@ -31,7 +32,7 @@ def fit_micro_batch(prior: Prior, patch_size: int, device: torch.device, process
             f"free on {device}.\n"
             "Lower patch_size, or set micro_batch=1 to try anyway."
         )
-    return max(1, (min(room, MOST_ON_A_CPU) if device.type == "cpu" else room) // needed)
+    return fits
 
 
 def _bytes_per_patch(prior: Prior, patch_size: int, device: torch.device) -> int:

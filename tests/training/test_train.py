@@ -170,7 +170,13 @@ def test_weights_that_blow_up_are_never_saved(words, tmp_path, capsys):
 def test_the_micro_batch_follows_the_memory(monkeypatch):
     prior, cpu = Prior(scratch_restorer(RestormerOptions(), 0), tiny_prior().degradation), torch.device("cpu")
     monkeypatch.setattr(memory, "PROBE_SIZE", 16)
-    for free, patch, expected in ((64e9, 64, (True, False)), (64e9, 256, (False, False)), (9e9, 256, (False, True))):
+    for free, patch, expected in (
+        (64e9, 64, (True, False)),
+        (64e9, 256, (False, False)),
+        (9e9, 256, (False, True)),
+        (12e9, 256, (False, True)),
+    ):
+        prior.restorer.network.recompute = False
         monkeypatch.setattr(memory, "free_memory", lambda *_, free=free: int(free))
         assert (memory.fit_micro_batch(prior, patch, cpu, 1) > 1, prior.restorer.network.recompute) == expected
     with pytest.raises(memory.FireTrainError, match="Lower patch_size"):
