@@ -50,8 +50,9 @@ def our_fire(work: Work, folder: Path) -> tuple[float, list[float]]:
     solver = ["problem=gaussian_blur", "solver.lam=20", f"solver.iterations={work.steps}", f"accelerator={work.device}"]
     fire_train(["eval", f"prior={bundle}", f"images={folder / 'images'}", *solver, "seed=[0,1]", f"out={out}"])
     rows = _rows(out / "results.csv")
-    warm, timed = (sum(float(row["seconds"]) for row in rows if row["seed"] == seed) for seed in "01")
-    return (out / "config.yaml").stat().st_mtime + warm - timed * (1 - 1 / work.steps), [timed / work.steps]
+    timed = sum(float(row["seconds"]) for row in rows if row["seed"] == "1")
+    warm = sorted(path.stat().st_mtime for path in (out / "rows").glob("*.json"))[work.batch - 1]
+    return warm - timed * (1 - 1 / work.steps), [timed / work.steps]
 
 
 def main(work: Work, contender: str, folder: Path, launched: float) -> None:

@@ -20,6 +20,8 @@ def device_type(accelerator: str) -> str:
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
     """`auto` takes bf16 only where there are instructions for it: emulated, it is slower than fp32."""
+    if precision not in ("auto", "bf16", "fp32"):
+        raise FireTrainError(f"precision is auto, bf16 or fp32, not {precision}.")
     if precision != "auto":
         return precision == "bf16"
     if device.type == "cuda":

@@ -27,7 +27,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
     The draft has a fixed name, so a killed writer's leftovers are reused: one writer per target at a time.
     """
-    draft = target.with_name(f".{target.name}.partial")
+    draft = target.with_name(f".{target.name[:60]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

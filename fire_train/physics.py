@@ -6,6 +6,7 @@ the host wait for the device.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +51,13 @@ class Mask(Physics):
 
     def estimate(self, y: Tensor) -> Tensor:
         return _fill(y * self.observed, self.observed)
+
+
+def mask_of(physics: Any) -> Tensor | None:
+    """1 where a value is measured, if `physics` is a mask: ours, or deepinv's, which may differ between channels."""
+    if any(kind.__name__ == "Inpainting" for kind in type(physics).__mro__):
+        return physics.mask.float()
+    return getattr(physics, "observed", None)
 
 
 def _fill(masked: Tensor, observed: Tensor) -> Tensor:

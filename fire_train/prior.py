@@ -1,7 +1,7 @@
 """A restoration network together with the degradation that it undoes."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fire_train.config.problems import ProblemName
 from fire_train.config.solvers import FireSettings, narrow
 from fire_train.degradations import Degradation, Measured, Undegraded, build_degradation
 from fire_train.devices import uses_bf16
+from fire_train.errors import FireTrainError, nearest
 from fire_train.problem import InverseProblem
 from fire_train.restorers.restorer import Restorer
 from fire_train.seeds import Rng
@@ -50,7 +51,7 @@ class Prior(nn.Module):
         """
         proven = self.restorer.options.name != "imported" or self.training or precision != "auto"
         capable = getattr(self.restorer.network, "supports_bf16", True)
-        self.restorer.bf16 = proven and capable and uses_bf16(precision, torch.device(device))
+        self.restorer.bf16 = uses_bf16(precision, torch.device(device)) and proven and capable
         return self.to(device)
 
     def narrowed(self, **keys: Any) -> "Prior":
@@ -61,6 +62,10 @@ class Prior(nn.Module):
 
     def settings(self, problem: ProblemName) -> FireSettings:
         """The FiRe settings for `problem`. `sr2` and `sr3` borrow those of `sr4` when they have none."""
+        if problem not in get_args(ProblemName):
+            raise FireTrainError(
+                f"There is no problem {problem}. Did you mean {nearest(problem, get_args(ProblemName))}?"
+            )
         borrowed = self.solvers.get("sr4") if problem.startswith("sr") else None
         return self.solvers.get(problem) or borrowed or FireSettings.check({})
 

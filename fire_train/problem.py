@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fire_train.physics import Physics
+from fire_train.physics import Mask, Physics, mask_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class InverseProblem:
         """x0: A^T y, the pseudo-inverse where y is smaller than the image, or the masked image filled."""
         if isinstance(self.physics, Physics):
             return self.physics.estimate(self.y)
+        if (observed := mask_of(self.physics)) is not None:
+            return Mask(observed.expand_as(self.y)).estimate(self.y)
         x = self.physics.A_adjoint(self.y)
         return x if x.shape == self.y.shape else self.physics.A_dagger(self.y)
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from fire_train.errors import FireTrainError, nearest
+from fire_train.registry import DEGRADATIONS
 
 T = TypeVar("T")
 
@@ -114,6 +115,9 @@ def _explain(fault: ErrorDetails, under: str) -> str:
     if fault["type"] == "unknown_key":
         typed, near = (".".join([*path, context[name]]) for name in ("key", "near"))
         valid = f"\nKeys under {key}: {', '.join(context['keys'])}." if path else ""
+        owners = [name for name, options in DEGRADATIONS.options.items() if context["key"] in options.key_names()]
+        if owners and path[-1:] == ["degradation"]:
+            return f"{typed} belongs to {key}={owners[0]}, which is not the one in use here.{valid}"
         return f"Unknown key {typed}. Did you mean {near}?{valid}"
     if fault["type"] == "missing" or (fault["input"] is None and key):
         return f"{key} is needed: add {key}=..."

@@ -79,6 +79,8 @@ def _read_header(path: Path) -> dict[str, Any]:
             raise FireTrainError(
                 f"{path} is truncated or damaged: it has {size:,} bytes, not {whole:,}. Copy it again."
             )
+    except IsADirectoryError as error:
+        raise FireTrainError(f"{path} is a folder. A run's bundle is {path / 'prior.safetensors'}.") from error
     except OSError as error:
         raise FireTrainError(f"Cannot read the bundle {path}: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:

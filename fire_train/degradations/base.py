@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fire_train.config.degradations import DegradationOptions, NoiseOptions
-from fire_train.physics import Physics
+from fire_train.errors import FireTrainError
+from fire_train.physics import Physics, mask_of
 from fire_train.problem import InverseProblem
 from fire_train.registry import DEGRADATIONS
 from fire_train.seeds import Rng
@@ -29,6 +30,8 @@ class Degradation:
 
     def __call__(self, x: Tensor, rng: Rng | torch.Generator | None = None) -> InverseProblem:
         """An image that the reduction does not divide is first extended to the right and below."""
+        if x.ndim != 4:
+            raise FireTrainError(f"Expected a batch of images, of shape (N, C, H, W), but got {tuple(x.shape)}.")
         rng = Rng.for_batch(rng, x)
         below, right = (-side % self.options.downscale for side in x.shape[-2:])
         with torch.autocast(x.device.type, enabled=False):
@@ -37,7 +40,7 @@ class Degradation:
             y = physics.A(x)
         if any(part.noise[1] for part in (self.options, *self.options.leaves())):
             noise = rng.split("noise").normal(*y.shape[1:]).mul_(sigma.view(-1, 1, 1, 1))
-            y = y + (noise if physics.observed is None else noise * physics.observed)
+            y = y + (noise if (observed := mask_of(physics)) is None else noise * observed)
         return InverseProblem(y, physics, sigma)
 
 

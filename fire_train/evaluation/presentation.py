@@ -12,10 +12,11 @@ import numpy as np
 
 from fire_train.config.problems import ProblemOptions
 from fire_train.degradations import build_degradation
+from fire_train.errors import some
 from fire_train.evaluation.cases import Case, measure
 from fire_train.evaluation.methods import Method
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.metrics import paired_interval
+from fire_train.metrics import LPIPS_SMALLEST, paired_interval
 from fire_train.pictures import central_crop, to_picture
 from fire_train.reports.charts import line_chart
 from fire_train.reports.page import Gallery, Picture, Section
@@ -85,6 +86,10 @@ class Study:
             )
             rows.insert(0, ["degraded input", *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
+        if small := [
+            case.name for case in self.cases if min(case.size) < (LPIPS_SMALLEST if self.scorer.lpips else 11)
+        ]:
+            notes.append(f"Too small for every score, which leaves its mean n/a: {some(small)}.")
         headings = [(problem, metric if metric == "paper" else metric.upper()) for problem, metric in columns]
         return Table([("", "method"), *headings], rows, self.protocol(), notes)
 
@@ -105,7 +110,8 @@ class Study:
         others = [label for label in ran if label != baseline and baseline in ran]
         rows = [[label, *(self._difference(label, baseline, p.name) for p in self.problems)] for label in others]
         pairs = "images, each averaged over its seeds" if len(self.cases) > 1 else "seeds"
-        caption = f"PSNR minus that of {baseline}, in dB, with the 95% t interval, paired over {pairs}."
+        interval = f", with the 95% t interval, paired over {pairs}" if len(self.cases) * len(self.seeds) > 1 else ""
+        caption = f"PSNR minus that of {baseline}, in dB{interval}."
         return Table([("", "method"), *(("", problem.name) for problem in self.problems)], rows, caption)
 
     def _difference(self, method: str, baseline: str, problem: str) -> str:

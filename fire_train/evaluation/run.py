@@ -34,6 +34,8 @@ def evaluate(config: EvalConfig) -> list[Row]:
         raise FireTrainError(
             f"out is inside {inside[0]}, so a later run would score the restored images. Choose another out=."
         )
+    if any(folder.is_relative_to(out / "images") for folder in config.images):
+        raise FireTrainError(f"images lies in {out / 'images'}, where this command writes. Choose another out=.")
     cases = find_cases(config.images, config.white_level)
     shelf = PriorShelf(config.bundles, cluster.device, config.precision)
     methods = [shelf.method(label, row, may_be_missing=label in config.methods) for label, row in config.rows().items()]
@@ -54,12 +56,6 @@ def evaluate(config: EvalConfig) -> list[Row]:
     }
 
     with claim(out, "eval", OUTPUTS) if cluster.rank == 0 else nullcontext():
-        if cluster.rank == 0:
-            stamp, fingerprint = store.folder / "published", store.fingerprint(list(keys.values()))
-            if not stamp.exists() or stamp.read_text() != fingerprint:
-                set_aside(out, OUTPUTS, "results")
-            write_config(out, "eval", config.plain())
-            write_text(stamp, fingerprint)
         wait_for_all = _launch(cluster)
         _compute(list(_own_work(plans, config.seed, cases, cluster)), scorer, store)
         wait_for_all()
@@ -88,8 +84,14 @@ def evaluate(config: EvalConfig) -> list[Row]:
             config.baseline,
             config.paper_note,
         )
-        _export_pictures({identity: store.picture(key) for identity, key in keys.items()}, config)
+        stamp, shown = store.folder / "published", config.model_dump(mode="json", exclude={"devices"})
+        fingerprint = store.fingerprint([shown, *keys.values()])
+        if not stamp.exists() or stamp.read_text() != fingerprint:
+            set_aside(out, OUTPUTS, "results")
+        write_config(out, "eval", config.plain())
+        write_text(stamp, fingerprint)
         _publish(study, out)
+        _export_pictures({identity: store.picture(key) for identity, key in keys.items()}, config)
     return rows
 
 

@@ -49,8 +49,8 @@ class RowStore:
     def key(self, method: str, problem: str, case: Case, seed: int) -> str:
         return _digest([self.plans[method, problem], case.name, case.digest, seed])
 
-    def fingerprint(self, keys: list[str]) -> str:
-        return _digest(keys)
+    def fingerprint(self, parts: list[object]) -> str:
+        return _digest(parts)
 
     def has(self, key: str) -> bool:
         return (self.folder / f"{key}.json").exists() and self.picture(key).exists()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions
 from fire_train.errors import FireTrainError
+from fire_train.physics import mask_of
 from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
 from fire_train.restorers.lama import LaMa
@@ -44,9 +45,11 @@ class Restorer(nn.Module):
             return [problem.y.new_zeros(len(problem.y)) + problem.sigma]
         if self.options.side_input != "mask":
             return []
-        if (observed := getattr(problem.physics, "observed", None)) is None:
-            raise FireTrainError("An inpainting network needs a mask: give it fire_train.physics.Mask(observed).")
-        return [observed]
+        if (observed := mask_of(problem.physics)) is None:
+            raise FireTrainError(
+                "An inpainting network needs a mask: give it fire_train.physics.Mask or deepinv's Inpainting."
+            )
+        return [observed.expand_as(problem.y).amin(1, keepdim=True)]
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights, under the keys of the network's authors."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fire_train.degradations import Measured
+from fire_train.errors import FireTrainError
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.seeds import Rng
@@ -37,6 +38,8 @@ def fire_hqs(
 
     `average` and `shift` are the two ways in which the authors' published loop differs from Algorithm 1.
     """
+    if len(gammas) != len(priors):
+        raise FireTrainError(f"Give one gamma for each prior: there are {len(gammas)} for {len(priors)}.")
     x = problem.start() if x0 is None else x0
     rng, mean, first_averaged = Rng.for_batch(rng, x), x, iterations - iterations // 2
     for k in range(iterations):

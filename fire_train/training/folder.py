@@ -6,6 +6,7 @@ from typing import Any
 from fire_train.config.degradations import DegradationOptions
 from fire_train.config.manifest import Manifest, read_manifest
 from fire_train.config.training import TrainConfig
+from fire_train.data import TrainingData
 from fire_train.errors import FireTrainError
 
 BUNDLE, CHECKPOINT, HISTORY = "prior.safetensors", "checkpoint.safetensors", "metrics.csv"
@@ -54,8 +55,15 @@ def saved_progress(config: TrainConfig) -> Manifest | None:
     return None
 
 
-def check_same_content(config: TrainConfig, saved: Manifest, fingerprint: str, degradation: DegradationOptions) -> None:
-    if saved.provenance.data_fingerprint != fingerprint:
+def check_same_content(
+    config: TrainConfig, saved: Manifest, data: TrainingData, degradation: DegradationOptions
+) -> None:
+    if saved.provenance.data_fingerprint != data.fingerprint:
+        if (saved.provenance.data_images is None) != (data.count is None):
+            was, now = ("streamed", "cached") if data.exact else ("cached", "streamed")
+            raise FireTrainError(
+                f"{config.out} holds a run on {was} data, but data= and cache_limit_gb now make it {now}.\n{ADVICE}"
+            )
         raise FireTrainError(
             f"{config.out} holds a run on other data: the images in data= are not those it began with.\n{ADVICE}"
         )

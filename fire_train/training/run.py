@@ -81,7 +81,7 @@ def _prepare(config: TrainConfig, saved: Manifest | None) -> tuple[Prior, Traini
         cache_limit_gb=config.cache_limit_gb,
     )
     if saved:
-        folder.check_same_content(config, saved, data.fingerprint, degradation.options)
+        folder.check_same_content(config, saved, data, degradation.options)
     prior.provenance = prior.provenance.model_copy(
         update={"data_fingerprint": data.fingerprint, "data_images": data.count}
     )

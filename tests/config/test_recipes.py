@@ -132,6 +132,7 @@ def test_any_recipe_takes_another_degradation(recipe, preset):
         ("degradation=motion", "Did you mean motion_blur?"),
         ("solvers.sr4.degradation.nois=0", "Did you mean solvers.sr4.degradation.noise?"),
         ("solvers.sr4.degradation.noise=much", "valid number"),
+        ("degradation.kernel=psf.png", "belongs to degradation=kernels"),
         ("preset=dmo", "Did you mean demo?"),
         ("recipe=restormer", "Shipped: lama_random"),
         ("recipe=table2", "fire-train eval recipe=table2"),

@@ -239,3 +239,16 @@ def test_a_gpu_gives_the_cpus_scores(bundle, photos, tmp_path):
         )
     assert scores(tmp_path / "fp32") == pytest.approx(scores(tmp_path / "cpu"), abs=0.01)
     assert scores(tmp_path / "auto") == pytest.approx(scores(tmp_path / "cpu"), abs=0.1)
+
+
+def test_finished_tables_survive_a_mistake_and_are_set_aside_by_any_change(tmp_path, capsys):
+    images, out = photo_folder(tmp_path / "in", ["x" * 250 + ".png"]), tmp_path / "e"
+    words = ["eval", "prior=identity", "solver=[none,fire]", "problem=sr2", f"images={images}", f"out={out}"]
+    run(*words)
+    table = (out / "table.md").read_text()
+    assert "border" in refusal(capsys, *words, "border=30")
+    assert "where this command writes" in refusal(capsys, *words, f"images={out / 'images'}")
+    run(*words)
+    assert not (out / "earlier").exists()
+    run(*words, "baseline=identity")
+    assert (out / "earlier/results/table.md").read_text() == table != (out / "table.md").read_text()

@@ -7,11 +7,12 @@ from published_forms import small_network
 from support import batch, degradation, tiny_prior
 from torch.testing import assert_close
 
-from fire_train.config.networks import NetworkOptions
+from fire_train.config.networks import LamaOptions, NetworkOptions
+from fire_train.errors import FireTrainError
 from fire_train.physics import Convolution
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.restorers.restorer import Restorer, detect_network, loaded_restorer
+from fire_train.restorers.restorer import Restorer, detect_network, loaded_restorer, scratch_restorer
 from fire_train.seeds import Rng, derive
 from fire_train.solvers.denoising import diffpir, dpir
 from fire_train.solvers.fire import fire_hqs
@@ -182,3 +183,27 @@ def test_a_fire_iteration_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.isfinite().all()
+
+
+def test_deepinvs_inpainting_is_a_mask_like_ours():
+    ours = degradation("pixel_mask", p=0.5)(batch(1), RNG[:1])
+    theirs = InverseProblem(ours.y, deepinv.physics.Inpainting((3, 40, 48), ours.physics.observed.expand(1, 3, -1, -1)))
+    lama = Prior(scratch_restorer(LamaOptions(width=4, blocks=1), 0), degradation("pixel_mask", noise=0.01))
+    results = [
+        last(fire_hqs(p, [lama.conditioned(p)], lam=5, gammas=[0.1], iterations=2, rng=RNG[:1])).x
+        for p in (ours, theirs)
+    ]
+    assert_close(*results)
+
+
+def test_the_api_refuses_what_it_would_misread():
+    prior = tiny_prior()
+    mistakes = {
+        "shape": lambda: prior(batch()[0]),
+        "Did you mean motion_blur": lambda: prior.settings("motionblur"),
+        "not fp16": lambda: prior.place("cpu", "fp16"),
+        "one gamma for each": lambda: last(fire_hqs(PROBLEM, [prior, prior], lam=1, gammas=[1], iterations=1)),
+    }
+    for said, mistake in mistakes.items():
+        with pytest.raises(FireTrainError, match=said):
+            mistake()

@@ -112,6 +112,7 @@ def test_other_settings_or_data_are_refused_but_moved_data_is_not(words, photos,
     assert "lr was 0.001, and is now 0.5" in message
     assert "degradation.l was 0.6, and is now 0.3" in message
     assert "other data" in refusal(capsys, *words, "steps=4", f"data={photo_folder(tmp_path / 'other', 5)}")
+    assert "now make it streamed" in refusal(capsys, *words, "steps=4", "cache_limit_gb=0")
     assert "did not write" in refusal(capsys, "eval", "prior=identity", f"images={photos}", f"out={tmp_path / 'run'}")
     run(*words, "steps=4", f"data={shutil.copytree(photos, tmp_path / 'moved')}")
     assert column(tmp_path / "run/metrics.csv", "step") == [1, 2, 3, 4]
