@@ -114,7 +114,7 @@ def load_weights(network: nn.Module, tensors: Mapping[str, Tensor], source: str)
         raise FireTrainError(
             f"The weights in {source} ({len(tensors):,} tensors) do not fit this network ({len(own):,} tensors):\n"
             + "\n".join(lines)
-            + "\nGive weights of the same architecture and size. For another network, `fire-train import` makes a bundle."
+            + "\nGive weights of this architecture and size, or make a bundle of them with `fire-train import`."
         )
     converted = {key: tensor.to(own[key].dtype) for key, tensor in tensors.items()}
     check_finite(converted, source)
