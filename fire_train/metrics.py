@@ -38,9 +38,9 @@ def ssim(x: Tensor, truth: Tensor) -> Tensor:
     rows, sums = max(SSIM_STRIP_PIXELS // width, 64), []
     with torch.autocast(x.device.type, enabled=False):
         for top in range(0, height - 2 * SSIM_MARGIN, rows):
-            strips = (image[..., top : top + rows + 2 * SSIM_MARGIN, :].to(dtype) for image in (x, truth))
+            ours, true = (image[..., top : top + rows + 2 * SSIM_MARGIN, :].to(dtype) for image in (x, truth))
             _, similarity = structural_similarity_index_measure(
-                *strips, data_range=1.0, reduction="none", return_full_image=True
+                ours, true, data_range=1.0, reduction="none", return_full_image=True
             )
             sums.append(similarity[..., inner, inner].mean(dim=(1, 3)).sum(1))
     return torch.stack(sums).sum(0).float() / (height - 2 * SSIM_MARGIN)
