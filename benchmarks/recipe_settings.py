@@ -15,9 +15,9 @@ import torch
 from fire_train import Prior, Rng, fire_hqs, load_bundle
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemOptions
 from fire_train.degradations import build_degradation
-from fire_train.images import find_images, read_image
+from fire_train.images import central_crop, find_images, read_image
 from fire_train.metrics import psnr
-from fire_train.pictures import central_crop, to_batch
+from fire_train.pictures import to_batch
 from fire_train.restorers.acceleration import prepare_process
 
 CROPS, CROP_SIZE, ITERATIONS, TRIALS = 12, 80, 20, 45

@@ -24,9 +24,8 @@ from fire_train.devices import device_type
 from fire_train.evaluation.cases import Case
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
-from fire_train.images import NamedImage, find_images, read_image
+from fire_train.images import NamedImage, central_crop, find_images, read_image
 from fire_train.metrics import Protocol
-from fire_train.pictures import central_crop
 
 TRIALS, CROPS, CROP_SIZE = 20, 4, 80
 HQS = {"iterations": 20, "shift": False, "output": "u"}

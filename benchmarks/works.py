@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 
 from fire_train.files import shipped
-from fire_train.images import find_images, read_image, write_image
-from fire_train.pictures import central_crop
+from fire_train.images import central_crop, find_images, read_image, write_image
 
 WARM_UP = 2
 STOCK_BYTES_PER_PIXEL = 200_000  # what deepinv's Restormer keeps for its backward pass in fp32

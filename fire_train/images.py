@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -103,7 +103,7 @@ def read_pixels(path: str | Path) -> np.ndarray:
 
 
 def read_image(path: str | Path, white_level: float | None = None) -> np.ndarray:
-    """Float32 H x W x 3 RGB in [0, 1]. Whether data is too dark is a question for its set: see `check_white_level`."""
+    """Float32 H x W x 3 RGB in [0, 1]. Whether data is too dark is a question for its set: see `check_spans`."""
     pixels = read_pixels(path)
     if pixels.itemsize > 1:
         check_range(Span.of(str(path), pixels), white_level)
@@ -114,6 +114,11 @@ def to_unit(pixels: np.ndarray, white_level: float | None) -> np.ndarray:
     """Stored pixels as float32 RGB in [0, 1]. White in an 8-bit image is 255 whatever the level."""
     unit = np.divide(pixels, _white(pixels.itemsize, white_level), dtype=np.float32).clip(0, 1)
     return unit.repeat(3, axis=2) if unit.shape[2] == 1 else unit
+
+
+def central_crop(picture: np.ndarray, size: int) -> np.ndarray:
+    top, left = (max(side - size, 0) // 2 for side in picture.shape[:2])
+    return picture[top : top + size, left : left + size].copy()
 
 
 def _white(depth: int, white_level: float | None) -> float:
@@ -169,12 +174,6 @@ def check_spans(spans: Sequence[Span], white_level: float | None) -> None:
                 f"{_white(depth, white_level):g}, so they would be near-black: {some(span.name for span in dark)}.\n"
                 + advice
             )
-
-
-def check_white_level(paths: Iterable[str | Path], white_level: float | None) -> None:
-    """Judge a set of files as training does, before `read_image` reads them one by one."""
-    images = ((str(path), read_pixels(path)) for path in paths)
-    check_spans([Span.of(name, pixels) for name, pixels in images if pixels.itemsize > 1], white_level)
 
 
 def encode_png(array: np.ndarray) -> bytes:

@@ -14,8 +14,3 @@ def to_batch(pictures: Sequence[np.ndarray], device: torch.device | str = "cpu")
 def to_picture(image: Tensor) -> np.ndarray:
     """One (3, H, W) image, clamped for showing or saving."""
     return image.detach().nan_to_num().clamp(0, 1).permute(1, 2, 0).cpu().numpy()
-
-
-def central_crop(picture: np.ndarray, size: int) -> np.ndarray:
-    top, left = (max(side - size, 0) // 2 for side in picture.shape[:2])
-    return picture[top : top + size, left : left + size].copy()

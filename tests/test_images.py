@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 
 from fire_train import images
 from fire_train.errors import FireTrainError
-from fire_train.images import check_white_level, encode_png, find_images, read_image, read_pixels, write_image
+from fire_train.evaluation.cases import find_cases
+from fire_train.images import encode_png, find_images, read_image, read_pixels, write_image
 
 NOISE = np.random.default_rng(0).random((9, 7, 4), dtype=np.float32)
 BYTES = (NOISE * 255).astype(np.uint8)
@@ -135,10 +136,10 @@ def ramps(folder, *peaks):
 )
 def test_the_white_level_is_judged_over_the_set(tmp_path, peaks, level, complaint):
     if complaint is None:
-        check_white_level(ramps(tmp_path, *peaks), level)
+        find_cases(ramps(tmp_path, *peaks), level)
     else:
         with pytest.raises(FireTrainError, match=complaint):
-            check_white_level(ramps(tmp_path, *peaks), level)
+            find_cases(ramps(tmp_path, *peaks), level)
 
 
 def test_a_hot_pixel_does_not_hide_12_bit_data(tmp_path):
@@ -146,7 +147,7 @@ def test_a_hot_pixel_does_not_hide_12_bit_data(tmp_path):
     pixels[0, 0] = 65535
     tifffile.imwrite(tmp_path / "a.tif", pixels)
     with pytest.raises(FireTrainError, match="white_level=4095"):
-        check_white_level([tmp_path / "a.tif"], None)
+        find_cases([tmp_path / "a.tif"], None)
     assert read_image(tmp_path / "a.tif", 4095).max() == 1
 
 

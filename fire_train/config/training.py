@@ -12,13 +12,13 @@ from fire_train.config.problems import ProblemName
 from fire_train.config.solvers import FireSettings, fitted
 from fire_train.published import PUBLISHED
 
-NAMED_DATA = ("demo", "div2k")
+NAMED_SETS = ("demo", "div2k")
 
 Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 
 
 def _source(text: str) -> str:
-    return text if text in NAMED_DATA or "://" in text or text.startswith("pipe:") else absolute(text)
+    return text if text in NAMED_SETS or "://" in text or text.startswith("pipe:") else absolute(text)
 
 
 def _weights(text: str) -> str:

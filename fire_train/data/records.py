@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fire_train.errors import FireTrainError, some
-from fire_train.images import BadImage, NamedImage, Span, check_spans, decode, to_unit
+from fire_train.images import BadImage, NamedImage, Span, central_crop, check_spans, decode, to_unit
 from fire_train.terminal import say
 
 VALIDATION_SIDE = 256
@@ -112,8 +112,7 @@ def hold_out(likeness: np.ndarray, eligible: np.ndarray, most: int) -> np.ndarra
 
 
 def centre(pixels: np.ndarray) -> np.ndarray:
-    top, left = (max(0, side - VALIDATION_SIDE) // 2 for side in pixels.shape[:2])
-    return pixels[top : top + VALIDATION_SIDE, left : left + VALIDATION_SIDE]
+    return central_crop(pixels, VALIDATION_SIDE)
 
 
 def validation_images(images: Iterable[tuple[str, np.ndarray]], white_level: float | None) -> list[NamedImage]:

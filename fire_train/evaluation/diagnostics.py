@@ -17,9 +17,10 @@ from fire_train.evaluation.cases import Case, find_cases, measure
 from fire_train.evaluation.methods import Plan
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
+from fire_train.images import central_crop
 from fire_train.metrics import Protocol, psnr
 from fire_train.out_folder import claim, set_aside, write_config
-from fire_train.pictures import central_crop, to_batch, to_picture
+from fire_train.pictures import to_batch, to_picture
 from fire_train.prior import Prior
 from fire_train.reports.charts import heat_map, line_chart
 from fire_train.reports.page import Gallery, Picture, Section, write_page

@@ -16,8 +16,9 @@ from fire_train.errors import some
 from fire_train.evaluation.cases import Case, measure
 from fire_train.evaluation.methods import Method
 from fire_train.evaluation.scoring import Row, Scorer
+from fire_train.images import central_crop
 from fire_train.metrics import LPIPS_SMALLEST, paired_interval
-from fire_train.pictures import central_crop, to_picture
+from fire_train.pictures import to_picture
 from fire_train.reports.charts import line_chart
 from fire_train.reports.page import Gallery, Picture, Section
 from fire_train.reports.tables import Best, Table, write_csv

@@ -15,9 +15,8 @@ from fire_train.config.training import TrainConfig
 from fire_train.data import TrainingData, check_sources, open_data
 from fire_train.degradations import build_degradation
 from fire_train.errors import FireTrainError
-from fire_train.images import NamedImage
+from fire_train.images import NamedImage, central_crop
 from fire_train.out_folder import claim, set_aside, write_config
-from fire_train.pictures import central_crop
 from fire_train.prior import Prior
 from fire_train.restorers.acceleration import accelerate
 from fire_train.terminal import progress, say

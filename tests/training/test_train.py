@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import deepinv
@@ -45,7 +46,7 @@ def test_a_run_leaves_its_files(words, tmp_path, capsys):
     scores = read_manifest(out / "prior.safetensors").scores
     assert scores["validation"]["psnr"] == pytest.approx(column(out / "metrics.csv", "val_psnr")[-1], abs=1e-3)
     assert scores["inpainting"]["psnr"] == pytest.approx(column(out / "results.csv", "psnr")[-1], abs=1e-3)
-    assert "http" not in (out / "report.html").read_text().replace("http-equiv", "").partition("base64")[0]
+    assert set(re.findall(r'(?:src|href)="(.{5})', (out / "report.html").read_text())) == {"data:"}
     assert "images/s" in capsys.readouterr().err
     run(f"recipe={out / 'config.yaml'}", f"out={tmp_path / 'again'}")
     assert same_weights(out / "prior.safetensors", tmp_path / "again/prior.safetensors")
