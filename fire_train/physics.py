@@ -28,7 +28,7 @@ class Physics:
     def A_adjoint(self, y: Tensor) -> Tensor:
         return y
 
-    def prox_l2(self, z: Tensor, y: Tensor, gamma: float) -> Tensor:
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
         """The x that minimises gamma |Ax - y|^2 + |x - z|^2. This form holds whenever A A^T is a projection."""
         return z + gamma / (1 + gamma) * self.A_adjoint(y - self.A(z))
 
@@ -96,7 +96,7 @@ class Convolution(Physics):
         autocorrelation = irfft2(self.spectrum.abs().double().square(), s=self.size)
         return rfft2(autocorrelation[..., :: self.factor, :: self.factor]).real.clamp_min(0).float()
 
-    def prox_l2(self, z: Tensor, y: Tensor, gamma: float) -> Tensor:
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
         return z + self.A_adjoint(irfft2(rfft2(y - self.A(z)) / (self._gram + 1 / gamma), s=y.shape[-2:]))
 
     def estimate(self, y: Tensor) -> Tensor:
@@ -120,6 +120,26 @@ class Nonlinear(Physics):
         return y
 
 
+class Padded(Physics):
+    """A reduction whose y is padded to the image's size, so that it can share a batch with other operators."""
+
+    def __init__(self, reduction: Convolution) -> None:
+        self.reduction, self.factor = reduction, reduction.factor
+        self.rows, self.columns = (side // self.factor for side in reduction.size)
+
+    def A(self, x: Tensor) -> Tensor:
+        return functional.pad(self.reduction.A(x), (0, x.shape[-1] - self.columns, 0, x.shape[-2] - self.rows))
+
+    def A_adjoint(self, y: Tensor) -> Tensor:
+        return self.reduction.A_adjoint(y[..., : self.rows, : self.columns])
+
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
+        return self.reduction.prox_l2(z, y[..., : self.rows, : self.columns], gamma)
+
+    def estimate(self, y: Tensor) -> Tensor:
+        return self.reduction.estimate(y[..., : self.rows, : self.columns])
+
+
 class Choice(Physics):
     """Sample i gets operator `chosen[i]`. All are computed for all samples, so that the host need not know which."""
 
@@ -141,7 +161,7 @@ class Choice(Physics):
     def A_adjoint(self, y: Tensor) -> Tensor:
         return self._pick(lambda part: part.A_adjoint(y))
 
-    def prox_l2(self, z: Tensor, y: Tensor, gamma: float) -> Tensor:
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
         return self._pick(lambda part: part.prox_l2(z, y, gamma))
 
     def estimate(self, y: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from fire_train.physics import Mask, Physics, mask_of
 
+INVERSE_SPREAD = 0.1  # how far `inverse` expects the image to lie from `start`. Trained bundles depend on it.
+LEAST_NOISE = 0.002
+
 
 @dataclass(frozen=True)
 class InverseProblem:
@@ -20,7 +23,7 @@ class InverseProblem:
     physics: Any
     sigma: Tensor | float = 0.0
 
-    def prox(self, u: Tensor, lam: float) -> Tensor:
+    def prox(self, u: Tensor, lam: Tensor | float) -> Tensor:
         """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2."""
         return self.physics.prox_l2(u, self.y, lam)
 
@@ -32,6 +35,11 @@ class InverseProblem:
             return Mask(observed.expand_as(self.y)).estimate(self.y)
         x = self.physics.A_adjoint(self.y)
         return x if x.shape == self.y.shape else self.physics.A_dagger(self.y)
+
+    def inverse(self) -> Tensor:
+        """A linear estimate of x that undoes A as far as the noise allows: Wiener's, around `start`."""
+        sigma = (self.y.new_zeros(len(self.y)) + self.sigma).clamp_min(LEAST_NOISE)
+        return self.prox(self.start(), (INVERSE_SPREAD / sigma).square().view(-1, 1, 1, 1))
 
     @property
     def reduces(self) -> bool:

@@ -1,5 +1,6 @@
 """The keys under `degradation`. A range is drawn from uniformly, once per sample."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -38,6 +39,11 @@ class DegradationOptions(Options):
     @property
     def downscale(self) -> int:
         return 1
+
+    @property
+    def one_size(self) -> bool:
+        """Whether all samples' measurements have the same size."""
+        return len({part.downscale for part in self.leaves()}) == 1
 
     def leaves(self) -> Iterator["DegradationOptions"]:
         """The degradations that a sample can really get."""
@@ -216,13 +222,11 @@ class MixtureOptions(DegradationOptions):
             raise ValueError(f"give {len(self.of)} weights, one for each part, not all zero")
         if any(isinstance(part, MixtureOptions) for part in self.of):
             raise ValueError("a mixture cannot hold a mixture: list all the parts in one")
-        if len({part.downscale for part in self.of}) > 1:
-            raise ValueError("the parts must all give images of one size")
         return self
 
     @property
     def downscale(self) -> int:
-        return self.of[0].downscale
+        return math.lcm(*(part.downscale for part in self.of))
 
     def leaves(self) -> Iterator[DegradationOptions]:
         yield from self.of
@@ -248,7 +252,9 @@ def check_pair(network: NetworkOptions, degradation: DegradationOptions) -> None
             f"{name} enlarges {network.upscale} times, but {degradation.name} reduces {degradation.downscale} times. "
             f"Use degradation=downsample degradation.factor={network.upscale}."
         )
-    if network.input == "adjoint" and (network.upscale > 1 or not all(part.linear for part in degradation.leaves())):
+    if network.input == "y" and not degradation.one_size:
+        raise FireTrainError("The parts of this mixture give images of different sizes. Set network.input=inverse.")
+    if network.input != "y" and (network.upscale > 1 or not all(part.linear for part in degradation.leaves())):
         raise FireTrainError(
-            "network.input=adjoint needs a linear degradation and a network that keeps the image's size."
+            f"network.input={network.input} needs a linear degradation and a network that keeps the image's size."
         )

@@ -12,7 +12,9 @@ class NetworkOptions(Options):
     """What every network has. A plug-in's options derive from this."""
 
     name: str
-    input: Literal["y", "adjoint"] = Field("y", description="the network sees the measurement y, or H^T y")
+    input: Literal["y", "adjoint", "inverse"] = Field(
+        "y", description="the network sees the measurement y, H^T y, or a regularised inverse of H"
+    )
 
     @property
     def title(self) -> str:
@@ -58,6 +60,19 @@ class LamaOptions(NetworkOptions):
     @property
     def side_input(self) -> str:
         return "mask"
+
+
+@NETWORKS.declare
+class UNetOptions(NetworkOptions):
+    name: str = "unet"
+    width: Whole = Field(64, ge=4, le=256, description="channels at half resolution, doubled at each coarser level")
+    blocks: Many[Annotated[Whole, Field(ge=1, le=32)]] = Field(
+        [2, 6], min_length=1, max_length=4, description="residual blocks per level, on the way down and again up"
+    )
+
+    @property
+    def side_input(self) -> str:
+        return "noise_level"
 
 
 @NETWORKS.declare

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fire_train.config.degradations import MixtureOptions
 from fire_train.degradations.base import Degradation
-from fire_train.physics import Choice
+from fire_train.physics import Choice, Convolution, Padded
 from fire_train.registry import DEGRADATIONS
 from fire_train.seeds import Rng
 
@@ -27,7 +27,10 @@ class Mixture(Degradation):
         return sum((draw >= edge for edge in self.edges), torch.zeros_like(draw, dtype=torch.int64))
 
     def operator(self, x: Tensor, rng: Rng) -> Choice:
-        return Choice([part.operator(x, rng.split(n)) for n, part in enumerate(self.parts)], self.chosen(rng))
+        operators = [part.operator(x, rng.split(n)) for n, part in enumerate(self.parts)]
+        if not self.options.one_size:
+            operators = [Padded(h) if isinstance(h, Convolution) and h.factor > 1 else h for h in operators]
+        return Choice(operators, self.chosen(rng))
 
     def noise_level(self, rng: Rng) -> Tensor:
         if not any(part.options.noise[1] for part in self.parts):

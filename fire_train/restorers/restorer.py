@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions
+from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions, UNetOptions
 from fire_train.errors import FireTrainError
 from fire_train.physics import mask_of
 from fire_train.problem import InverseProblem
@@ -13,6 +13,7 @@ from fire_train.registry import NETWORKS
 from fire_train.restorers.lama import LaMa
 from fire_train.restorers.restormer import Restormer
 from fire_train.restorers.tiling import tiled
+from fire_train.restorers.unet import UNet
 from fire_train.restorers.zoo import ZooNetwork, native_options, recognise
 from fire_train.weights import load_weights
 
@@ -20,6 +21,7 @@ FREE_VALUES = 60_000_000  # a network may be this much larger than its weights b
 
 NETWORKS.register(RestormerOptions)(lambda options: Restormer(**options.model_dump(exclude={"name", "input"})))
 NETWORKS.register(LamaOptions)(lambda options: LaMa(**options.model_dump(exclude={"name", "input"})))
+NETWORKS.register(UNetOptions)(lambda options: UNet(options.width, options.blocks))
 
 
 class Restorer(nn.Module):
@@ -35,6 +37,8 @@ class Restorer(nn.Module):
             raise FireTrainError(f"A prior takes RGB images of shape (N, 3, H, W), but got {tuple(image.shape)}.")
         if self.options.input == "adjoint":
             image = problem.physics.A_adjoint(image)
+        elif self.options.input == "inverse":
+            image = problem.inverse()
         elif self.options.upscale == 1 and problem.reduces:
             image = problem.start()
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):

@@ -125,7 +125,7 @@ def _fit(
             **cluster.lightning_options(
                 DDPStrategy,
                 broadcast_buffers=False,
-                find_unused_parameters=config.network.name not in ("restormer", "lama"),
+                find_unused_parameters=config.network.name not in ("restormer", "lama", "unet"),
             ),
             callbacks=[supervisor],
             max_epochs=1,

@@ -1,0 +1,21 @@
+# fire-train recipe=unet_cpu data=PHOTOS
+# A small U-Net from scratch on blur, reduction and noise: a strong prior from two CPU cores
+recipe: unet_cpu
+init: scratch
+data: div2k
+network: {name: unet, input: inverse, width: 64, blocks: [2, 6]}
+degradation:
+  name: mixture
+  of:
+    - {name: gaussian_blur, sigma: [0.5, 3], size: 19, noise: [0.002, 0.025]}
+    - {name: downsample, factor: 4, resize: deepinv, noise: [0.002, 0.025]}
+    - {name: motion_blur, sigma: [0.1, 0.6], noise: [0.002, 0.04]}
+    - {name: noise, sigma: [0.005, 0.15]}
+  weights: [3, 4, 1, 1]
+patch_size: 64
+batch_size: 8
+steps: 32_000
+optimizer: muon
+lr: 1.2e-3
+schedule: decay
+validation: {images: 12, every: 4000}
