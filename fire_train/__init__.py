@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fire_train.seeds import Rng
     from fire_train.solvers.fire import fire_hqs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DEGRADATIONS",
     "NETWORKS",

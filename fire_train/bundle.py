@@ -20,7 +20,8 @@ from fire_train.restorers.restorer import loaded_restorer
 def save_bundle(prior: Prior, path: Path | str, optimizer: Mapping[str, Tensor] | None = None, **more: Any) -> None:
     """Write `prior`. `more` holds further entries of the manifest, such as `scores`."""
     described = {"network": prior.restorer.options, "degradation": prior.degradation.options}
-    manifest = Manifest.check({**described, "solvers": prior.solvers, "provenance": prior.provenance, **more})
+    settings = {"solvers": prior.solvers, "tuned": prior.tuned}
+    manifest = Manifest.check({**described, **settings, "provenance": prior.provenance, **more})
     text = json.dumps(manifest.plain(), separators=(",", ":"))
     assert len(text) < MAX_HEADER_BYTES
     tensors = {
@@ -49,5 +50,7 @@ def load_bundle(path: Path | str, device: torch.device | str = "cpu", precision:
     path = Path(path).expanduser()
     manifest = read_manifest(path)
     restorer = loaded_restorer(manifest.network, read_tensors(path), str(path))
-    prior = Prior(restorer, build_degradation(manifest.degradation), manifest.solvers, manifest.provenance)
+    prior = Prior(
+        restorer, build_degradation(manifest.degradation), manifest.solvers, manifest.provenance, manifest.tuned
+    )
     return prior.requires_grad_(False).eval().place(device, precision)

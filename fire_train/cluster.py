@@ -4,6 +4,8 @@ import logging
 import os
 import threading
 import time
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -40,6 +42,23 @@ class Cluster:
             "strategy": strategy(timeout=PATIENCE, **strategy_options) if self.size > 1 else "auto",
             "plugins": [LightningEnvironment()],
         }
+
+    def launch(self) -> Callable[[Any], list[Any]]:
+        """Start the other processes, if this one has to. Returns a barrier that lists what each rank gave it."""
+        if self.size == 1:
+            return lambda value: [value]
+        from lightning_fabric import Fabric
+        from lightning_fabric.strategies import DDPStrategy
+
+        with warnings.catch_warnings(action="ignore"):
+            Fabric(**self.lightning_options(DDPStrategy)).launch()
+
+        def gather(value: Any) -> list[Any]:
+            values = [None] * self.size
+            torch.distributed.all_gather_object(values, value)
+            return values
+
+        return gather
 
 
 def join_cluster(options: MachineOptions) -> Cluster:

@@ -34,7 +34,8 @@ def read_any_weights(path: Path) -> tuple[Mapping[str, Tensor], Provenance]:
     """The tensors of a weights file or bundle, and what a prior that starts from them should say of them."""
     origin = {"starting_weights": "".join(filter(str.isprintable, path.name))}
     if is_bundle(path):
-        return read_tensors(path), Provenance.check({**origin, "licence": read_manifest(path).provenance.licence})
+        inherited = read_manifest(path).provenance.model_dump(include={"licence", "trained_on", "tuned_on"})
+        return read_tensors(path), Provenance.check({**origin, **inherited})
     return read_weights(path), Provenance.check(origin)
 
 

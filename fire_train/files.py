@@ -1,5 +1,7 @@
 """Where files live, and how they are written so that a kill or a full disk loses nothing."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,11 @@ def cache_folder() -> Path:
     """Downloads and packed pixels: `$FIRE_TRAIN_CACHE`, else `fire-train` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fire-train"
     return Path(os.environ.get("FIRE_TRAIN_CACHE") or default).expanduser()
+
+
+def digest_of(value: object) -> str:
+    """A file name for a result, from everything that the result depends on."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @contextmanager

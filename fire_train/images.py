@@ -116,6 +116,11 @@ def to_unit(pixels: np.ndarray, white_level: float | None) -> np.ndarray:
     return unit.repeat(3, axis=2) if unit.shape[2] == 1 else unit
 
 
+def is_gray(pixels: np.ndarray) -> bool:
+    """Also for gray that was saved as RGB."""
+    return bool((pixels[..., 1:] == pixels[..., :1]).all())
+
+
 def central_crop(picture: np.ndarray, size: int) -> np.ndarray:
     top, left = (max(side - size, 0) // 2 for side in picture.shape[:2])
     return picture[top : top + size, left : left + size].copy()
@@ -181,21 +186,25 @@ def encode_png(array: np.ndarray) -> bytes:
     return _encode(array, ".png", 8)
 
 
-def write_image(path: str | Path, array: np.ndarray, bits: int = 8) -> None:
+def write_image(path: str | Path, array: np.ndarray, bits: int = 8, white_level: float | None = None) -> None:
     """Save float H x W x C pixels in [0, 1], in the format of the suffix, at 8, 16 or 32 (float) bits."""
-    path = Path(path)
+    check_writable(path := Path(path), bits)
+    with replacing(path) as draft:
+        draft.write_bytes(_encode(array, path.suffix.lower(), bits, white_level))
+
+
+def check_writable(path: Path, bits: int) -> None:
     suffixes = {8: (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".webp", ".bmp"), 16: (".png", ".tif", ".tiff")}
     allowed = suffixes.get(bits, (".tif", ".tiff"))
     if path.suffix.lower() not in allowed:
         raise FireTrainError(f"Cannot write {path} at {bits} bits. End its name with one of {' '.join(allowed)}.")
-    with replacing(path) as draft:
-        draft.write_bytes(_encode(array, path.suffix.lower(), bits))
 
 
-def _encode(array: np.ndarray, suffix: str, bits: int) -> bytes:
+def _encode(array: np.ndarray, suffix: str, bits: int, white_level: float | None = None) -> bytes:
     pixels = np.nan_to_num(np.atleast_3d(array).astype(np.float32)).clip(0, 1)[..., ::-1]
+    pixels *= _white(bits // 8, white_level)
     if bits <= 16:
-        pixels = np.rint(pixels * (2**bits - 1)).astype(f"uint{bits}")
+        pixels = np.rint(pixels).clip(0, 2**bits - 1).astype(f"uint{bits}")
     lossless = [cv2.IMWRITE_TIFF_COMPRESSION, cv2.IMWRITE_TIFF_COMPRESSION_NONE] if bits > 16 else []
     return cv2.imencode(suffix, np.ascontiguousarray(pixels), lossless)[1].tobytes()
 
@@ -253,3 +262,13 @@ def find_images(sources: Sequence[str]) -> list[tuple[str, Path]]:
         for name, paths in owners.items():
             if len(paths) > 1:
                 names.update({path: "/".join(path.parts[-name.count("/") - 2 :]) for path in paths})
+
+
+def survey(sources: Sequence[Path], white_level: float | None) -> Iterator[tuple[str, Path, np.ndarray]]:
+    """Each image's name, path and stored pixels. After the last, a set that is saturated or near-black is refused."""
+    spans = []
+    for name, path in find_images([str(source) for source in sources]):
+        if (pixels := read_pixels(path)).itemsize > 1:
+            spans.append(Span.of(name, pixels))
+        yield name, path, pixels
+    check_spans(spans, white_level)

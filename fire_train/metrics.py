@@ -13,6 +13,7 @@ from fire_train.downloads import fetch
 from fire_train.errors import FireTrainError
 from fire_train.weights import load_weights, read_weights
 
+HIGHEST_PSNR = 100.0  # for means: an image that comes through untouched must not make one infinite
 SSIM_MARGIN = 5  # half of Wang's 11x11 window
 SSIM_STRIP_PIXELS = 1 << 18  # torchmetrics needs a kilobyte a pixel, so large images go in strips
 LPIPS_SMALLEST = 31  # AlexNet's last feature map is empty below this

@@ -91,13 +91,13 @@ class Convolution(Physics):
         return irfft2(rfft2(x) * self.spectrum.conj(), s=self.size)
 
     @cached_property
-    def _gram(self) -> Tensor:
+    def gram(self) -> Tensor:
         """The spectrum of A A^T, which is itself a convolution."""
         autocorrelation = irfft2(self.spectrum.abs().double().square(), s=self.size)
         return rfft2(autocorrelation[..., :: self.factor, :: self.factor]).real.clamp_min(0).float()
 
     def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
-        return z + self.A_adjoint(irfft2(rfft2(y - self.A(z)) / (self._gram + 1 / gamma), s=y.shape[-2:]))
+        return z + self.A_adjoint(irfft2(rfft2(y - self.A(z)) / (self.gram + 1 / gamma), s=y.shape[-2:]))
 
     def estimate(self, y: Tensor) -> Tensor:
         blurred = self.A_adjoint(y)

@@ -1,4 +1,4 @@
-"""Between pictures, which are (H, W, 3) arrays, and the tensors that everything else works on."""
+"""Between pictures, which are (H, W, C) arrays, and the tensors that everything else works on."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,10 @@ def to_batch(pictures: Sequence[np.ndarray], device: torch.device | str = "cpu")
     return torch.from_numpy(np.stack(pictures)).to(device).permute(0, 3, 1, 2).contiguous()
 
 
+def as_rgb(images: Tensor) -> Tensor:
+    return images.repeat(1, 3, 1, 1) if images.shape[1] == 1 else images
+
+
 def to_picture(image: Tensor) -> np.ndarray:
-    """One (3, H, W) image, clamped for showing or saving."""
+    """One (C, H, W) image, clamped for showing or saving."""
     return image.detach().nan_to_num().clamp(0, 1).permute(1, 2, 0).cpu().numpy()

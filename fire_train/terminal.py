@@ -28,22 +28,22 @@ def size_text(size: float) -> str:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, note="")`, which shows the count, the note and the time left."""
-    first, started = done, time.monotonic()
+    """Yield `advance(count=1, note="", total=None)`, which shows the count, the note and the time left."""
+    first, started, end = done, time.monotonic(), total
     last_line = started
 
-    def status(count: int, note: str) -> str:
-        nonlocal done
-        done += count
-        left = (time.monotonic() - started) * max(total - done, 0) / max(done - first, 1)
+    def status(count: int, note: str, total: int | None) -> str:
+        nonlocal done, end
+        done, end = done + count, total or end
+        left = (time.monotonic() - started) * max(end - done, 0) / max(done - first, 1)
         return "  ".join(
-            filter(None, [f"{done:,}/{total:,}", note, f"{timedelta(seconds=round(left))} left" * (done < total)])
+            filter(None, [f"{done:,}/{end:,}", note, f"{timedelta(seconds=round(left))} left" * (done < end)])
         )
 
-    def print_line(count: int = 1, note: str = "") -> None:
+    def print_line(count: int = 1, note: str = "", total: int | None = None) -> None:
         nonlocal last_line
-        line = status(count, note)
-        if done >= total or time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+        line = status(count, note, total)
+        if done >= end or time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             say(f"{title}  {line}")
 
@@ -61,4 +61,6 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     ]
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total, completed=done, status="")
-        yield lambda count=1, note="": bar.update(task, advance=count, status=status(count, note))
+        yield lambda count=1, note="", total=None: bar.update(
+            task, total=total, advance=count, status=status(count, note, total)
+        )

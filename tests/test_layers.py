@@ -7,12 +7,12 @@ from support import ROOT, tiny_bundle
 
 LAYERS = [
     "errors files terminal downloads published registry config out_folder",
-    "seeds images pictures physics problem checkpoints weights metrics devices",
+    "seeds images sketches pictures physics problem checkpoints weights metrics devices",
     "degradations restorers data",
     "prior",
     "bundle conversion solvers",
-    "cluster reports evaluation training",
-    "cli __main__ __init__",
+    "cluster reports evaluation training tuning restoration",
+    "cli api __main__ __init__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 

@@ -10,6 +10,14 @@ from fire_train.errors import FireTrainError, nearest
 VERBS = {
     "train": ("[train] recipe=NAME [key=value ...]", "train a prior, export its bundle and prove it in FiRe"),
     "eval": ("eval prior=BUNDLE images=FOLDER [key=value ...]", "score priors and baselines on the same measurements"),
+    "tune": (
+        "tune prior=BUNDLE images=FOLDER [key=value ...]",
+        "find a solver's settings, and store them in the bundle",
+    ),
+    "restore": (
+        "restore IMAGE prior=BUNDLE problem=NAME [key=value ...]",
+        "restore your own image, or a folder of them",
+    ),
     "diagnose": ("diagnose prior=BUNDLE images=FOLDER [key=value ...]", "drift, distance map and sweeps of a prior"),
     "import": ("import WEIGHTS degradation=NAME out=BUNDLE", "make a prior of a pretrained network"),
     "export": ("export BUNDLE out=FILE", "write a plain state dict with the upstream keys"),

@@ -1,32 +1,32 @@
 """A verb's `--help`: its keys, from the schema, and an example."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
-from fire_train.config.evaluation import DiagnoseConfig, EvalConfig, PriorOptions
+from fire_train.config.evaluation import DiagnoseConfig, EvalConfig
 from fire_train.config.files import ExportConfig, ImportConfig, PackConfig
-from fire_train.config.problems import ProblemOptions
-from fire_train.config.solvers import SolverOptions
-from fire_train.config.training import TrainConfig, ValidationOptions
+from fire_train.config.restoration import RestoreConfig
+from fire_train.config.training import TrainConfig
+from fire_train.config.tuning import TuneConfig
 from fire_train.registry import DEGRADATIONS, NETWORKS
 
 SCHEMAS: dict[str, Any] = {
     "train": TrainConfig,
     "eval": EvalConfig,
+    "tune": TuneConfig,
+    "restore": RestoreConfig,
     "diagnose": DiagnoseConfig,
     "import": ImportConfig,
     "export": ExportConfig,
     "pack": PackConfig,
 }
-GROUPS: dict[str, Any] = {
-    "validation": ValidationOptions,
-    "problem": ProblemOptions,
-    "prior": PriorOptions,
-    "solver": SolverOptions,
-}
+GROUPS = ("validation", "problem", "prior", "solver")
 EXAMPLES = {
     "train": 'recipe=restormer_gauss data="My Photos" degradation.noise=[0.001,0.05] out=runs/mine',
     "eval": "eval prior=runs/mine/prior.safetensors images=set3c problem=motion_blur problem.kernel=psf.png",
+    "tune": "tune prior=runs/mine/prior.safetensors images=val problem=sr4 out=mine-tuned.safetensors",
+    "restore": "restore blurry.png prior=mine-tuned.safetensors problem=motion_blur problem.kernel=psf.png "
+    "out=sharp.png",
     "diagnose": "diagnose prior=runs/mine/prior.safetensors images=val problem=sr4",
     "import": "import dncnn.pth degradation=noise degradation.sigma=0.05 out=dncnn.safetensors",
     "export": "export runs/mine/prior.safetensors out=mine.pth",
@@ -44,12 +44,13 @@ def keys_of(schema: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
             continue
         default = field.default if isinstance(field.default, bool | int | float | str) else None
         shown = "" if default is None else f" ({str(default).lower()})"
-        own = GROUPS[key].model_fields.get("name") if key in GROUPS else None
+        group: Any = (*get_args(field.annotation), field.annotation)[0] if key in GROUPS and not prefix else None
+        own = group.model_fields.get("name") if group else None
         described = own.description if own and key != "prior" else field.description
         if described:
             yield prefix + key, described + shown
-        if key in GROUPS and not prefix:
-            yield from keys_of(GROUPS[key], f"{key}.")
+        if group:
+            yield from keys_of(group, f"{key}.")
 
 
 def verb_help(verb: str, usage: str, summary: str) -> str:

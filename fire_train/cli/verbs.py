@@ -48,6 +48,23 @@ def run_eval(words: list[str], dry_run: bool) -> None:
         evaluate(config)
 
 
+def run_tune(words: list[str], dry_run: bool) -> None:
+    config = recipes.tune_config(split_arguments(words))
+    if not _printed(config, dry_run):
+        from fire_train.tuning.run import tune
+
+        tune(config)
+
+
+def run_restore(words: list[str], dry_run: bool) -> None:
+    (source,), keys = _paths_and_keys(words, "restore", "one image or one folder")
+    config = recipes.restore_config(source, keys)
+    if not _printed(config, dry_run):
+        from fire_train.restoration.run import restore
+
+        restore(config)
+
+
 def run_diagnose(words: list[str], dry_run: bool) -> None:
     config = recipes.diagnose_config(split_arguments(words))
     if not _printed(config, dry_run):
@@ -99,7 +116,8 @@ def run_inspect(words: list[str], dry_run: bool) -> None:
         raise FireTrainError(f"`fire-train inspect` takes no keys, but found {', '.join(keys)}.")
     manifest = read_manifest(bundle)
     network = {**manifest.network.plain(), "values": stored_values(bundle)}
-    print(write_yaml({**manifest.plain(), "network": network, "degradation": manifest.degradation.shown()}), end="")
+    shown = {"network": network, "degradation": manifest.degradation.shown(), "provenance": manifest.provenance.shown()}
+    print(write_yaml({**manifest.plain(), **shown}), end="")
 
 
 def run_recipes(words: list[str], dry_run: bool) -> None:

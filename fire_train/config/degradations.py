@@ -49,6 +49,10 @@ class DegradationOptions(Options):
         """The degradations that a sample can really get."""
         yield self
 
+    def as_keys(self) -> dict[str, Any]:
+        """The keys that narrow any degradation to this one."""
+        return self.plain()
+
     def shown(self) -> dict[str, Any]:
         """The keys as other people may see them: no folders, and a count in place of kernels' values."""
         keys = {key: _shown(value) for key, value in self if value not in (None, [], (0, 0))}
@@ -238,8 +242,19 @@ class MixtureOptions(DegradationOptions):
         )
 
 
+class MeasuredOptions(DegradationOptions):
+    """H is the operator of whichever problem is being solved. It has no name to type, as nothing can train on it."""
+
+    name: str = "the problem's operator"
+
+    def as_keys(self) -> dict[str, Any]:
+        return {"condition": True, "noise": self.noise[1]}
+
+
 def check_pair(network: NetworkOptions, degradation: DegradationOptions) -> None:
     """Refuse a network and a degradation that cannot make a prior."""
+    if isinstance(degradation, MeasuredOptions):  # the pair is known only with the problem
+        return
     name = network.title
     unmasked = [part.name for part in degradation.leaves() if not part.masks]
     if network.side_input == "mask" and unmasked:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
-from fire_train.config.problems import FOUR_PROBLEMS, PROBLEM_KEYS, ProblemName, ProblemOptions
-from fire_train.config.solvers import SOLVER_KEYS, Iterations, SolverOptions
+from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions, check_problems
+from fire_train.config.solvers import Iterations, SolverOptions, check_keys_are_used
 from fire_train.config.training import MachineOptions
 
 Keys = Annotated[
@@ -28,7 +28,9 @@ class PriorOptions(Options):
     @property
     def label(self) -> str:
         path = Path(self.name)
-        return (path.parent.name if path.stem == "prior" else path.stem) + (" (conditioned)" if self.condition else "")
+        in_a_run = path.stem in ("prior", "prior-tuned")
+        name = path.parent.name + path.stem.removeprefix("prior") if in_a_run else path.stem
+        return name + " (conditioned)" * self.condition
 
 
 class MethodOptions(Options):
@@ -46,7 +48,7 @@ class MethodOptions(Options):
         return self
 
 
-class _OnImages(MachineOptions):
+class OnImages(MachineOptions):
     images: Many[Location] = Field(min_length=1, description="folders or files of clean images")
     problem: Many[ProblemOptions] = Field(min_length=1, description="one problem or a list")
     prior: Many[PriorOptions] = Field(
@@ -56,21 +58,11 @@ class _OnImages(MachineOptions):
 
     @model_validator(mode="after")
     def _problem_keys_are_used(self) -> Self:
-        names = [problem.name for problem in self.problem]
-        if len(set(names)) < len(names):
-            raise ValueError("problem names the same problem twice")
-        given = {key for problem in self.problem for key in problem.plain()}
-        for owner, keys in PROBLEM_KEYS.items():
-            if owner not in names and (unused := given.intersection(keys)):
-                raise ValueError(
-                    f"problem.{min(unused)} belongs to problem={owner}, but the problem is {', '.join(names)}"
-                )
-        for problem in self.problem:
-            problem.degradation()
+        check_problems(self.problem)
         return self
 
 
-class EvalConfig(_OnImages):
+class EvalConfig(OnImages):
     recipe: str | None = Field(None, description="table1, table2 or a YAML file")
     out: Location = Field(description="the evaluation's folder: runs/eval, or runs/RECIPE")
     seed: Many[Seed] = Field(
@@ -92,11 +84,7 @@ class EvalConfig(_OnImages):
             raise ValueError("seed names the same seed twice")
         if self.baseline is not None and self.baseline not in rows:
             raise ValueError(f"baseline={self.baseline} is not among the methods: {', '.join(rows)}")
-        used = {"name"}.union(*(SOLVER_KEYS[row.solver.name] for row in rows.values()))
-        if unused := {key for solver in self.solver for key in solver.plain()} - used:
-            raise ValueError(
-                f"solver.{min(unused)} means nothing to {', '.join({row.solver.name for row in rows.values()})}"
-            )
+        check_keys_are_used(self.solver, (row.solver.name for row in rows.values()))
         return self
 
     def rows(self) -> dict[str, MethodOptions]:
@@ -120,7 +108,7 @@ class EvalConfig(_OnImages):
         return rows
 
 
-class DiagnoseConfig(_OnImages):
+class DiagnoseConfig(OnImages):
     out: Location = Field(description="the folder for the page and its numbers: runs/diagnose")
     seed: Seed = Field(0, description="fixes every draw")
     drift_iterations: Iterations = Field(30, description="how often R, and R after D, is applied")

@@ -1,25 +1,37 @@
 """The JSON manifest in a bundle's header. Reading it needs no torch and reads no tensor."""
 
+import base64
 import json
 import math
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fire_train.config.degradations import AnyDegradation, check_pair
 from fire_train.config.fields import Options
 from fire_train.config.networks import AnyNetwork
 from fire_train.config.problems import ProblemName
-from fire_train.config.solvers import FireSettings, narrow
+from fire_train.config.solvers import FireSettings, Tuned, narrow
 from fire_train.errors import FireTrainError
 
-FORMAT = 1
+FORMAT = 2  # it only adds entries to format 1, so both are read alike
+BUNDLE = "prior.safetensors"
 METADATA_KEY = "fire_train"
 OPTIMIZER_PREFIX = "optimizer/"
 MAX_HEADER_BYTES = 16_000_000
+SKETCH_BYTES, MOST_SKETCHES = 16, 300_000
 
 Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+def _whole_sketches(text: str) -> str:
+    if len(base64.b64decode(text, validate=True)) % SKETCH_BYTES:
+        raise ValueError(f"expected sketches of {SKETCH_BYTES} bytes each")
+    return text
+
+
+Sketches = Annotated[str, AfterValidator(_whole_sketches)]
 
 
 class Provenance(Options):
@@ -33,6 +45,13 @@ class Provenance(Options):
     data_images: int | None = None
     starting_weights: Text = "scratch"
     licence: Text | None = None
+    kept_step: int | None = Field(None, description="the step whose weights were the best as a prior")
+    trained_on: Sketches = ""
+    tuned_on: Sketches = ""
+
+    def shown(self) -> dict[str, Any]:
+        counts = {key: len(base64.b64decode(getattr(self, key))) // SKETCH_BYTES for key in ("trained_on", "tuned_on")}
+        return {**self.plain(), **{key: f"{count} known images" for key, count in counts.items()}}
 
 
 class TrainingState(Options):
@@ -47,13 +66,15 @@ class Manifest(Options):
     network: AnyNetwork
     degradation: AnyDegradation
     solvers: dict[ProblemName, FireSettings] = {}
+    tuned: list[Tuned] = Field([], max_length=1000)
     scores: dict[Text, dict[Text, float]] = {}
     provenance: Provenance = Field(default_factory=Provenance)
     training: TrainingState | None = None
 
     @model_validator(mode="after")
     def _self_contained(self) -> Self:
-        narrowed = [narrow(self.degradation, settings.degradation) for settings in self.solvers.values()]
+        stored: list[FireSettings | Tuned] = [*self.solvers.values(), *self.tuned]
+        narrowed = [narrow(self.degradation, settings.degradation) for settings in stored]
         for degradation in (self.degradation, *narrowed):
             check_pair(self.network, degradation)
             if any(getattr(part, "kernel", None) for part in degradation.leaves()):
@@ -80,7 +101,7 @@ def _read_header(path: Path) -> dict[str, Any]:
                 f"{path} is truncated or damaged: it has {size:,} bytes, not {whole:,}. Copy it again."
             )
     except IsADirectoryError as error:
-        raise FireTrainError(f"{path} is a folder. A run's bundle is {path / 'prior.safetensors'}.") from error
+        raise FireTrainError(f"{path} is a folder. A run's bundle is {path / BUNDLE}.") from error
     except OSError as error:
         raise FireTrainError(f"Cannot read the bundle {path}: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
@@ -90,6 +111,11 @@ def _read_header(path: Path) -> dict[str, Any]:
 
 def _tensors(header: dict[str, Any]) -> dict[str, Any]:
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
+
+
+def bundle_in(path: Path) -> Path:
+    """A run's folder stands for its bundle."""
+    return path / BUNDLE if path.is_dir() else path
 
 
 def is_bundle(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The benchmark problems. Each is a degradation with fixed parameters."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
@@ -8,8 +9,8 @@ from fire_train.config import degradations
 from fire_train.config.fields import Fraction, Location, Options, absolute
 
 ProblemName = Literal["gaussian_blur", "motion_blur", "sr2", "sr3", "sr4", "inpainting"]
-FOUR_PROBLEMS = ("gaussian_blur", "motion_blur", "sr4", "inpainting")
-STANDARD_NOISE = 0.01
+FOUR_PROBLEMS: tuple[ProblemName, ...] = ("gaussian_blur", "motion_blur", "sr4", "inpainting")
+STANDARD_NOISE, STANDARD_SIGMA = 0.01, 2.0
 PROBLEM_KEYS = {"gaussian_blur": ("sigma",), "motion_blur": ("kernel",), "inpainting": ("mask", "p")}
 
 
@@ -41,7 +42,7 @@ class ProblemOptions(Options):
 
     def _operator(self) -> tuple[type[degradations.DegradationOptions], dict[str, Any]]:
         if self.name == "gaussian_blur":
-            sigma = 2.0 if self.sigma is None else self.sigma
+            sigma = STANDARD_SIGMA if self.sigma is None else self.sigma
             return degradations.GaussianBlurOptions, {"sigma": sigma, "size": max(25, int(12 * sigma) | 1)}
         if self.name == "motion_blur" and self.kernel:
             return degradations.KernelsOptions, {"kernel": self.kernel}
@@ -52,3 +53,15 @@ class ProblemOptions(Options):
         if self.mask in (None, "random"):
             return degradations.PixelMaskOptions, {"p": 0.5 if self.p is None else self.p}
         return (degradations.BrushMaskOptions, {}) if self.mask == "brush" else (MaskFileOptions, {"file": self.mask})
+
+
+def check_problems(problems: Sequence[ProblemOptions]) -> None:
+    names = [problem.name for problem in problems]
+    if len(set(names)) < len(names):
+        raise ValueError("problem names the same problem twice")
+    given = {key for problem in problems for key in problem.plain()}
+    for owner, keys in PROBLEM_KEYS.items():
+        if owner not in names and (unused := given.intersection(keys)):
+            raise ValueError(f"problem.{min(unused)} belongs to problem={owner}, but the problem is {', '.join(names)}")
+    for problem in problems:
+        problem.degradation()

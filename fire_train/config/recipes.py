@@ -8,7 +8,9 @@ from fire_train.config.fields import absolute, as_list
 from fire_train.config.files import ImportConfig
 from fire_train.config.layers import overlay, read_yaml
 from fire_train.config.manifest import is_bundle, read_manifest
+from fire_train.config.restoration import RestoreConfig
 from fire_train.config.training import TrainConfig
+from fire_train.config.tuning import TUNE_DEFAULTS, TuneConfig
 from fire_train.errors import FireTrainError, nearest
 from fire_train.files import shipped
 from fire_train.published import PUBLISHED
@@ -47,15 +49,16 @@ def _apply_recipe(values: dict[str, Any], path: Path, kind: str, depth: int = 0)
     elif base:
         values = _apply_recipe(values, _find(base, kind, "recipe", path.parent), kind, depth + 1)
     if own.get("preset"):
-        values = _apply_preset(values, own["preset"])
+        values = _apply_preset(values, own["preset"], own.get("init"))
     return overlay(values, own)
 
 
-def _apply_preset(values: dict[str, Any], name: Any) -> dict[str, Any]:
-    """A preset has a section for all recipes, and may have one for each network and each recipe."""
+def _apply_preset(values: dict[str, Any], name: Any, init: Any) -> dict[str, Any]:
+    """A preset has a section for all recipes, and may have one for `scratch`, each network and each recipe."""
     sections = read_yaml(_find(name, "presets", "preset"))
     network = overlay(values.get("network"), {}).get("name", "")
-    for section in ("all", network, values.get("recipe", "")):
+    start = "scratch" if (init or values.get("init")) == "scratch" else ""
+    for section in ("all", start, network, values.get("recipe", "")):
         values = overlay(values, sections.get(section, {}))
     return values
 
@@ -77,7 +80,7 @@ def train_config(arguments: dict[str, Any]) -> TrainConfig:
     values = _apply_recipe({}, path, "")
     name = path.stem
     if preset := arguments.get("preset"):
-        values, name = _apply_preset(values, preset), f"{name}-{Path(preset).stem}"
+        values, name = _apply_preset(values, preset, arguments.get("init")), f"{name}-{Path(preset).stem}"
     init = arguments.get("init", values.get("init"))
     if isinstance(init, str | Path) and init and is_bundle(Path(absolute(init))):
         values["network"] = read_manifest(Path(absolute(init))).network.plain()
@@ -99,6 +102,14 @@ def eval_config(arguments: dict[str, Any]) -> EvalConfig:
 
 def diagnose_config(arguments: dict[str, Any]) -> DiagnoseConfig:
     return DiagnoseConfig.check(overlay(DIAGNOSE_DEFAULTS, arguments))
+
+
+def tune_config(arguments: dict[str, Any]) -> TuneConfig:
+    return TuneConfig.check(overlay(TUNE_DEFAULTS, arguments))
+
+
+def restore_config(source: Path, arguments: dict[str, Any]) -> RestoreConfig:
+    return RestoreConfig.check({**overlay({}, arguments), "source": source})
 
 
 def published_pairing(name: str) -> tuple[str, dict[str, Any]]:

@@ -1,13 +1,14 @@
 """The keys under `solver`, and the settings that a bundle carries for each problem."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, TypeAdapter
 
-from fire_train.config.degradations import AnyDegradation, DegradationOptions, MixtureOptions
-from fire_train.config.fields import Many, Options, Whole, as_list
+from fire_train.config.degradations import AnyDegradation, DegradationOptions, MeasuredOptions, MixtureOptions
+from fire_train.config.fields import Fraction, Many, Options, Whole, as_list
 from fire_train.config.layers import overlay
-from fire_train.config.problems import ProblemName
+from fire_train.config.problems import STANDARD_NOISE, ProblemName
 
 Iterations = Annotated[Whole, Field(ge=1, le=100_000)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
@@ -43,6 +44,7 @@ class SolverOptions(Options):
     stages: Many[Iterations] | None = Field(None, description="DRP's iterations with each prior in turn")
     cg_iterations: Iterations | None = Field(None, description="DRP's conjugate-gradient steps")
     zeta: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="DiffPIR's share of fresh noise")
+    data_weight: Positive | None = Field(None, description="factor on DPIR's weight of the data term")
 
 
 _HQS_KEYS = ("lam", "gamma", "iterations", "average", "shift", "output")
@@ -51,19 +53,70 @@ SOLVER_KEYS: dict[str, tuple[str, ...]] = {
     "pnp": _HQS_KEYS,
     "none": (),
     "direct": (),
-    "dpir": (),
+    "dpir": ("data_weight",),
     "diffpir": ("lam", "iterations", "zeta"),
     "drp": ("gamma", "iterations", "stages", "mu", "cg_iterations"),
     "sharp": ("gamma", "iterations", "step", "tau"),
 }
 
 
+def check_keys_are_used(typed: Iterable[SolverOptions], solvers: Iterable[str]) -> None:
+    names = list(dict.fromkeys(solvers))
+    used = {"name"}.union(*(SOLVER_KEYS[name] for name in names))
+    if unused := {key for solver in typed for key in solver.plain()} - used:
+        raise ValueError(f"solver.{min(unused)} means nothing to {', '.join(names)}")
+
+
+class Tuned(Options):
+    """What `fire-train tune` found for one prior, problem and solver."""
+
+    problem: ProblemName
+    solver: SolverOptions = Field(description="with this prior's gamma alone")
+    degradation: dict[str, JsonValue] = {}
+    ensemble: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = Field(
+        [], max_length=16, description="the sorted digests of the networks that were tuned together"
+    )
+    noise: Fraction = Field(STANDARD_NOISE, description="the level that the settings are for")
+    trials: int = Field(1, ge=1)
+
+    @property
+    def purpose(self) -> tuple[str, ...]:
+        return self.problem, self.solver.name, *self.ensemble
+
+    def settings(self) -> dict[str, Any]:
+        keys = self.solver.model_dump(exclude={"name", "gamma"}, exclude_none=True)
+        return {**keys, "gamma": (self.solver.gamma or [1.0])[0], "degradation": self.degradation}
+
+
+def at_noise(settings: dict[str, Any], noise: float, made_for: float) -> dict[str, Any]:
+    """Settings that were made for one level of noise, at another.
+
+    The data term's weight goes as the inverse of the noise's variance. A conditioned prior takes on half of that
+    change, by adding noise in step with the problem's. DPIR and DiffPIR follow the noise by themselves.
+    """
+    ratio = max(noise, STANDARD_NOISE / 4) / max(made_for, STANDARD_NOISE / 4)
+    keys, power = settings["degradation"], 2
+    if keys.get("condition") and "noise" in keys:
+        keys, power = {**keys, "noise": min(float(as_list(keys["noise"])[-1]) * ratio, 1)}, 1
+    powers = {} if "zeta" in settings else {"lam": -power, "tau": power, "mu": power}  # DiffPIR has a lam of its own
+    scaled = {key: min(settings[key] * ratio**by, 1e9) for key, by in powers.items() if key in settings}
+    return {**settings, **scaled, "degradation": keys}
+
+
 class _Narrowed(Options):
     degradation: AnyDegradation
+    condition: bool = False
 
 
 def narrow(trained: DegradationOptions, keys: dict[str, Any], under: str = "") -> DegradationOptions:
-    """`trained` with some keys changed. Naming one part of a mixture keeps that part alone."""
+    """`trained` with some keys changed. Naming one part of a mixture keeps that part alone.
+
+    The key `condition` puts the problem's own operator in place of H.
+    """
+    keys = dict(keys)
+    if keys.pop("condition", False) or isinstance(trained, MeasuredOptions):
+        noise = trained.noise if any(trained.noise) else max(part.noise for part in trained.leaves())
+        return MeasuredOptions.check({"noise": noise, **keys}, under)
     base = trained.plain()
     for part in trained.leaves():
         if isinstance(trained, MixtureOptions) and part.name == keys.get("name"):
@@ -84,6 +137,10 @@ def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> di
 
     A prior must never be asked to undo a kind or a strength of degradation that it has not seen.
     """
+    if "condition" in keys:
+        if _Narrowed.check({"degradation": trained, "condition": keys["condition"]}, under).condition:
+            return {"condition": True, "noise": narrow(trained, keys, under).noise[1]}
+        keys = {key: keys[key] for key in keys if key != "condition"}
     name = keys.get("name", trained.name)
     if name not in (trained.name, *(part.name for part in trained.leaves())):
         name, keys = trained.name, {key: keys[key] for key in keys if key == "noise"}

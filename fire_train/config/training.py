@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from fire_train.config.degradations import AnyDegradation, check_pair
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
 from fire_train.config.networks import AnyNetwork
-from fire_train.config.problems import ProblemName
+from fire_train.config.problems import FOUR_PROBLEMS, ProblemName
 from fire_train.config.solvers import FireSettings, fitted
 from fire_train.published import PUBLISHED
 
@@ -44,12 +44,15 @@ class ValidationOptions(Options):
     images: Whole = Field(8, ge=1, le=1000, description="images held out of training")
     size: Whole = Field(256, ge=16, le=256, description="side of the central crop that is scored")
     every: Whole = Field(1000, ge=1, description="steps between validations")
-    fire_images: Whole = Field(4, ge=1, le=1000, description="held-out images in the closing FiRe run")
+    problem: Many[ProblemName] = Field(
+        list(FOUR_PROBLEMS), min_length=1, max_length=6, description="the problems of the FiRe runs: all four"
+    )
+    fire_images: Whole = Field(4, ge=1, le=1000, description="held-out images in the FiRe runs")
 
 
 class TrainConfig(MachineOptions):
     recipe: str | None = Field(None, description="a name from `fire-train recipes`, or a YAML file")
-    preset: str | None = Field(None, description="demo: a small network on shipped photos, with no download")
+    preset: str | None = Field(None, description="demo: minutes on a CPU, with no download; fast: fewer steps")
     data: Many[Annotated[str, AfterValidator(_source)]] = Field(
         ["div2k"], min_length=1, description="folders, lists of files, shards, div2k or demo"
     )
@@ -65,6 +68,10 @@ class TrainConfig(MachineOptions):
     schedule: Literal["constant", "decay"] = Field(
         "constant", description="constant, or decay: a warm-up, then linearly to zero"
     )
+    weight_average: float = Field(
+        0, ge=0, le=1, description="export the weights' mean over about this last share of the steps"
+    )
+    keep: Literal["last", "best"] = Field("last", description="export the last weights, or those best inside FiRe")
     trainable: Literal["all", "last4"] = Field(
         "all", description="all, or last4: LaMa's last 4 convolutions; scratch trains all"
     )

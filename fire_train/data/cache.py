@@ -29,7 +29,7 @@ from fire_train.files import cache_folder, replacing
 from fire_train.images import BadImage, measure
 from fire_train.terminal import progress, say, size_text
 
-FOLDER = "pixels-v1"  # a change to the layout or to decoding takes a new name
+FOLDER = "pixels-v2"  # a change to the layout or to decoding takes a new name
 SECONDS_BETWEEN_SAVES = 10.0
 ROW = np.dtype([*RECORD, ("offset", "<i8"), ("stamp", "<u8")])
 _ELSEWHERE = "Free some space, set FIRE_TRAIN_CACHE to another folder, or stream the images with cache_limit_gb=0."

@@ -43,7 +43,9 @@ class CachedData(TrainingData):
         held = hold_out(likeness, np.array(eligible)[order], most_held)
 
         self._pixels = _Pixels(paths)
-        self._places = places[order[~np.isin(likeness, likeness[held])]]
+        trained = order[~np.isin(likeness, likeness[held])]
+        self._places = places[trained]
+        self.sketches, self.validation_sketches = (rows["sketch"][part].tolist() for part in (trained, order[held]))
         self._patch_size, self._white_level = patch_size, white_level
         self.count = len(self._places)
         self.fingerprint = fingerprint(digests)

@@ -27,6 +27,8 @@ class TrainingData(ABC):
     count: int | None  # training images, if known
     fingerprint: str  # of the content, not of paths or times
     validation: list[NamedImage]
+    sketches: list[bytes]  # of the training images that are known before training
+    validation_sketches: list[bytes]
     exact: bool  # whether a sample depends on the seed and its index alone
 
     @abstractmethod

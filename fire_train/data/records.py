@@ -9,8 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from fire_train.config.manifest import SKETCH_BYTES
 from fire_train.errors import FireTrainError, some
 from fire_train.images import BadImage, NamedImage, Span, central_crop, check_spans, decode, to_unit
+from fire_train.sketches import sketch
 from fire_train.terminal import say
 
 VALIDATION_SIDE = 256
@@ -30,9 +32,12 @@ class Record(NamedTuple):
     high: float = 0.0
     digest: int = 0  # of the exact pixels
     likeness: int = 0  # shared by copies of one picture at any depth, gray or RGB
+    sketch: bytes = bytes(SKETCH_BYTES)  # nearly shared by resized and recompressed copies too
 
 
-RECORD = list(zip(Record._fields, ["<i4", "<i4", "u1", "u1", "<f4", "<f4", "<u8", "<u8"], strict=True))
+RECORD = list(
+    zip(Record._fields, ["<i4", "<i4", "u1", "u1", "<f4", "<f4", "<u8", "<u8", f"V{SKETCH_BYTES}"], strict=True)
+)
 
 
 class Decoded(NamedTuple):
@@ -61,7 +66,9 @@ def examine(name: str, data: bytes) -> Decoded:
     sample = (sample * (255 / max(float(sample.max()), 1e-30)) + 0.002).astype(np.uint8).repeat(3 // channels, axis=2)
     shape = f"{height}x{width}".encode()
     digest, likeness = hash64(shape, pixels.data), hash64(shape, sample.tobytes())
-    return Decoded(name, pixels, Record(height, width, channels, pixels.itemsize, low, high, digest, likeness))
+    return Decoded(
+        name, pixels, Record(height, width, channels, pixels.itemsize, low, high, digest, likeness, sketch(pixels))
+    )
 
 
 def examine_all(jobs: Iterable[tuple[T, str, bytes]], threads: int | None = None) -> Iterator[tuple[T, Decoded]]:

@@ -55,6 +55,8 @@ class StreamedData(TrainingData):
         sizes = np.array([0 if is_remote(file) else stat(file).st_size for file in files])
         self.fingerprint = fingerprint(np.unique(records["digest"]), np.sort(sizes))
         self.validation = validation_images((images[i][:2] for i in held), white_level)
+        trained = ~np.isin(records["likeness"], records["likeness"][held])
+        self.sketches, self.validation_sketches = (records["sketch"][part].tolist() for part in (trained, held))
         self._stream = (files, set(records["likeness"][held].tolist()), patch_size, white_level)
 
     def batches(self, seed: int) -> Batches:

@@ -1,6 +1,6 @@
 """Samplers that draw (H, w) for each image of a batch, on the batch's device."""
 
-from fire_train.config.degradations import DegradationOptions
+from fire_train.config.degradations import DegradationOptions, MeasuredOptions
 from fire_train.config.problems import MaskFileOptions
 from fire_train.degradations import blurs, jpeg, masks, mixture  # noqa: F401  (they register themselves)
 from fire_train.degradations.base import Degradation, Measured, Undegraded
@@ -13,4 +13,6 @@ __all__ = ["Degradation", "Measured", "Undegraded", "build_degradation", "with_k
 def build_degradation(options: DegradationOptions) -> Degradation:
     if isinstance(options, MaskFileOptions):  # unregistered, so that no bundle can name a file
         return masks.MaskFile(options)
+    if isinstance(options, MeasuredOptions):
+        return Measured(options)
     return DEGRADATIONS.build(with_kernel_values(options))

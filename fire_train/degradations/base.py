@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fire_train.config.degradations import DegradationOptions, NoiseOptions
+from fire_train.config.degradations import DegradationOptions, MeasuredOptions, NoiseOptions
 from fire_train.errors import FireTrainError
 from fire_train.physics import Physics, mask_of
 from fire_train.problem import InverseProblem
@@ -54,9 +54,13 @@ class Undegraded(Degradation):
 class Measured(Degradation):
     """Conditioning on the measurement (section 5.4): H is the problem's own operator. The noise is the prior's."""
 
-    def __init__(self, options: DegradationOptions, physics: Physics) -> None:
-        super().__init__(NoiseOptions(noise=options.noise))
+    def __init__(self, options: MeasuredOptions, physics: Physics | None = None) -> None:
+        super().__init__(options)
         self.physics = physics
 
     def operator(self, x: Tensor, rng: Rng) -> Physics:
+        if self.physics is None:
+            raise FireTrainError(
+                "This prior degrades with a problem's operator: call prior.conditioned(problem) first."
+            )
         return self.physics

@@ -23,9 +23,12 @@ class Blur(Degradation):
         """(N, h, w), in any scale."""
         raise NotImplementedError
 
-    def operator(self, x: Tensor, rng: Rng) -> Convolution:
+    def normalised_kernels(self, rng: Rng) -> Tensor:
         kernels = self.kernels(rng.split("kernel"))
-        return Convolution(kernels / kernels.sum((1, 2), keepdim=True), x.shape[-2:], self.options.downscale)
+        return kernels / kernels.sum((1, 2), keepdim=True)
+
+    def operator(self, x: Tensor, rng: Rng) -> Convolution:
+        return Convolution(self.normalised_kernels(rng), x.shape[-2:], self.options.downscale)
 
 
 def _offsets(size: int, device: torch.device) -> Tensor:

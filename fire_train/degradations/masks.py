@@ -64,10 +64,13 @@ class MaskFile(Degradation):
             )
         self.observed = torch.from_numpy(gray > (gray.min() + gray.max()) / 2)
 
-    def operator(self, x: Tensor, rng: Rng) -> Mask:
-        if self.observed.shape != x.shape[-2:]:
-            (rows, columns), (height, width) = self.observed.shape, x.shape[-2:]
+    def check_size(self, height: int, width: int) -> None:
+        if self.observed.shape != (height, width):
+            rows, columns = self.observed.shape
             raise FireTrainError(
                 f"The mask {self.options.file} is {columns}x{rows}, but an image is {width}x{height}. They must match."
             )
+
+    def operator(self, x: Tensor, rng: Rng) -> Mask:
+        self.check_size(*x.shape[-2:])
         return Mask(self.observed.to(x.device).expand(len(x), 1, -1, -1))

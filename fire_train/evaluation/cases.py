@@ -1,7 +1,7 @@
 """The clean images of an evaluation, and their measurements."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fire_train.config.problems import ProblemOptions
 from fire_train.degradations import Degradation
-from fire_train.images import NamedImage, Span, check_spans, find_images, read_image, read_pixels, to_unit
+from fire_train.images import NamedImage, is_gray, read_image, survey, to_unit
 from fire_train.pictures import to_batch
 from fire_train.problem import InverseProblem
 from fire_train.seeds import Rng
+from fire_train.sketches import sketch
+from fire_train.solvers.methods import Method, Plan
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Case:
 
     name: str
     digest: str
+    sketch: bytes
     size: tuple[int, ...]
+    gray: bool
     load: Callable[[], np.ndarray]
 
     @classmethod
@@ -31,24 +36,40 @@ class Case:
         pixels = np.ascontiguousarray(image.pixels)
         levels = np.rint(pixels * 65535).astype(np.uint16)  # the same for an 8-bit image and its 16-bit copy
         digest = hashlib.sha256(str(pixels.shape).encode() + levels.tobytes()).hexdigest()
-        return cls(image.name, digest, pixels.shape[:2], lambda: pixels)
+        return cls(image.name, digest, sketch(pixels), pixels.shape[:2], is_gray(levels), lambda: pixels)
 
 
 def find_cases(sources: Sequence[Path], white_level: float | None) -> list[Case]:
-    cases, spans = [], []
-    for name, path in find_images([str(source) for source in sources]):
-        if (pixels := read_pixels(path)).itemsize > 1:
-            spans.append(Span.of(name, pixels))
-        case = Case.of(NamedImage(name, to_unit(pixels, white_level)))
-        cases.append(replace(case, load=partial(read_image, path, white_level)))
-    check_spans(spans, white_level)
-    return cases
+    return [
+        replace(Case.of(NamedImage(name, to_unit(pixels, white_level))), load=partial(read_image, path, white_level))
+        for name, path, pixels in survey(sources, white_level)
+    ]
+
+
+def plans_for(
+    methods: Iterable[Method], problems: Sequence[ProblemOptions], cases: Sequence[Case]
+) -> list[tuple[Plan, list[Case]]]:
+    """Each method's plan for each problem, with its cases. Gray ones have a plan of their own."""
+    kinds = {gray: own for gray in (False, True) if (own := [case for case in cases if case.gray == gray])}
+    return [
+        (method.plan(problem, gray), own) for method in methods for problem in problems for gray, own in kinds.items()
+    ]
+
+
+def as_one_kind(cases: Sequence[Case]) -> list[Case]:
+    """For a mean over a whole set with one plan: gray images among coloured ones count as coloured."""
+    gray = all(case.gray for case in cases)
+    return [replace(case, gray=gray) for case in cases]
 
 
 def measure(
     cases: Sequence[Case], degradation: Degradation, seed: int, device: torch.device
 ) -> tuple[Tensor, InverseProblem, Rng]:
-    """The truths, their measurement and a solver's randomness. All follow from the seed and each image's pixels."""
+    """The truths, their measurement and a solver's randomness. All follow from the seed and each image's pixels.
+
+    Gray images are measured in one channel: three, each with its own noise, would tell more than a gray camera does.
+    """
     truth = to_batch([case.load() for case in cases], device)
+    truth = truth[:, :1] if all(case.gray for case in cases) else truth
     rng = Rng.of(seed, [case.digest for case in cases], device)
     return truth, degradation(truth, rng.split("measurement")), rng.split("solver")

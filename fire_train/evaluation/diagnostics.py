@@ -11,10 +11,9 @@ import torch
 from fire_train.cluster import join_cluster
 from fire_train.config.degradations import GaussianBlurOptions
 from fire_train.config.evaluation import DiagnoseConfig, MethodOptions
-from fire_train.degradations import build_degradation
+from fire_train.degradations import Measured, build_degradation
 from fire_train.errors import FireTrainError
-from fire_train.evaluation.cases import Case, find_cases, measure
-from fire_train.evaluation.methods import Plan
+from fire_train.evaluation.cases import Case, as_one_kind, find_cases, measure
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
 from fire_train.images import central_crop
@@ -26,6 +25,7 @@ from fire_train.reports.charts import heat_map, line_chart
 from fire_train.reports.page import Gallery, Picture, Section, write_page
 from fire_train.reports.tables import write_csv
 from fire_train.seeds import Rng
+from fire_train.solvers.methods import Plan
 from fire_train.terminal import say
 
 OUTPUTS = ("report.html", "diagnostics.csv")
@@ -39,7 +39,7 @@ def diagnose(config: DiagnoseConfig) -> None:
     cluster = join_cluster(config)
     if cluster.size > 1:
         raise FireTrainError("diagnose runs in one process. Leave devices out.")
-    cases = find_cases(config.images, config.white_level)
+    cases = as_one_kind(find_cases(config.images, config.white_level))
     options = MethodOptions.check({"prior": config.prior, "solver": config.solver[0]})
     method = PriorShelf({}, cluster.device, config.precision).method("FiRe", options)
     if None in method.priors:
@@ -47,7 +47,7 @@ def diagnose(config: DiagnoseConfig) -> None:
     labels = [prior.label for prior in config.prior]
     labels = labels if len(set(labels)) == len(labels) else [f"{n} {label}" for n, label in enumerate(labels)]
     trained = {label: prior for label, prior in zip(labels, method.priors, strict=True) if prior is not None}
-    plans = [method.plan(problem) for problem in config.problem]
+    plans = [method.plan(problem, cases[0].gray) for problem in config.problem]
     with claim(config.out, "diagnose", OUTPUTS), torch.no_grad():
         views = _Views(cases, labels, Scorer(Protocol(), cluster.device), config.seed)
         sections = []
@@ -71,8 +71,13 @@ class _Views:
     numbers: list[list[Any]] = field(default_factory=list)
 
     def sections(self, plans: Sequence[Plan], trained: dict[str, Prior], iterations: int) -> Iterator[Section]:
-        narrowed = dict(zip(self.labels, plans[0].priors, strict=True))
-        used = [f"D is as FiRe uses it on {plans[0].problem.name}."]
+        narrowed = {
+            label: trained[label].narrowed(noise=prior.degradation.options.noise)
+            if isinstance(prior.degradation, Measured)
+            else prior
+            for label, prior in zip(self.labels, plans[0].priors, strict=True)
+        }
+        used = [f"D is as FiRe uses it on {plans[0].problem.name}, without conditioning."]
         yield replace(self._drift(narrowed, iterations), notes=used)
         yield Section(
             "Distance to the fixed points (Appendix B)",
@@ -156,7 +161,8 @@ class _Views:
         """A sweep of each range in the degradation, over what was trained, or around the one value that was."""
         prior = plan.priors[number]
         used = prior.degradation.options
-        for key, (low, high) in _ranges(trained.narrowed(name=used.name).degradation.options).items():
+        kind = {"condition": True} if isinstance(prior.degradation, Measured) else {"name": used.name}
+        for key, (low, high) in _ranges(trained.narrowed(**kind).degradation.options).items():
             values = np.linspace(low, high, STRENGTHS) if low < high else np.linspace(0, 2 * high, STRENGTHS)
             line: dict[float, float] = {}
             for value in dict.fromkeys(round(value, 0 if isinstance(high, int) else 4) for value in values.tolist()):

@@ -11,10 +11,10 @@ from statistics import fmean
 import numpy as np
 
 from fire_train.config.problems import ProblemOptions
+from fire_train.config.solvers import SOLVER_KEYS
 from fire_train.degradations import build_degradation
 from fire_train.errors import some
-from fire_train.evaluation.cases import Case, measure
-from fire_train.evaluation.methods import Method
+from fire_train.evaluation.cases import Case, measure, plans_for
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.images import central_crop
 from fire_train.metrics import LPIPS_SMALLEST, paired_interval
@@ -22,6 +22,8 @@ from fire_train.pictures import to_picture
 from fire_train.reports.charts import line_chart
 from fire_train.reports.page import Gallery, Picture, Section
 from fire_train.reports.tables import Best, Table, write_csv
+from fire_train.sketches import among
+from fire_train.solvers.methods import Method
 
 SHOWN_IMAGES = 3
 CROP = 128
@@ -66,7 +68,53 @@ class Study:
 
     def write_results(self, path: Path) -> None:
         columns = ["image", "problem", "method", "seed", *self.metrics, "input_psnr", "seconds", "status"]
-        write_csv(path, columns, ([getattr(row, name) for name in columns] for row in self.rows))
+        cells = (
+            [*(getattr(row, name) for name in columns), " and ".join(self._uses(row.method, row.image))]
+            for row in self.rows
+        )
+        write_csv(path, [*columns, "seen"], cells)
+
+    @cached_property
+    def seen(self) -> dict[str, dict[str, list[str]]]:
+        """For each method, the images among these that its bundles were `trained` or `tuned` on."""
+
+        def names(method: Method, use: str) -> list[str]:
+            known = [getattr(prior.provenance, f"{use}_on") for prior in method.priors if prior]
+            found = [among(each, (case.sketch for case in self.cases)) for each in known]
+            return [case.name for case, *hits in zip(self.cases, *found, strict=True) if any(hits)]
+
+        return {
+            method.label: {use: found for use in ("trained", "tuned") if (found := names(method, use))}
+            for method in self.methods
+            if method.options.solver.name != "none"
+        }
+
+    def _uses(self, method: str, image: str) -> list[str]:
+        return [use for use, names in self.seen.get(method, {}).items() if image in names]
+
+    def _marked(self, method: str) -> str:
+        return f"{method} *" if self.seen.get(method) else method
+
+    def _fairness(self) -> list[str]:
+        """What a reader must know before comparing rows: which saw these images, and which had a search."""
+        notes = [
+            f"* {method} was {use} on {len(names)} of these images ({some(names)})."
+            for method, uses in self.seen.items()
+            for use, names in uses.items()
+        ]
+        searches = defaultdict(list)
+        for method in self.methods:
+            if any(method.priors) and SOLVER_KEYS[method.options.solver.name]:
+                trials = {problem.name: method.plan(problem).trials for problem in self.problems}
+                for count in dict.fromkeys(trials.values()):
+                    where = [name for name in trials if trials[name] == count]
+                    searches[count].append(method.label + f" on {' and '.join(where)}" * (len(where) < len(trials)))
+        if any(searches):
+            notes += [
+                f"{f'Tuned in {count} trials' if count else 'Not tuned'}: {', '.join(labels)}."
+                for count, labels in searches.items()
+            ]
+        return notes
 
     def tables(self) -> list[Table]:
         differences = self.differences_table()
@@ -79,7 +127,10 @@ class Study:
             *self.metrics[1:],
         ]
         columns = [(problem.name, metric) for problem in self.problems for metric in shown]
-        rows = [[method.label, *(self._cell(method, *column) for column in columns)] for method in self.methods]
+        rows = [
+            [self._marked(method.label), *(self._cell(method, *column) for column in columns)]
+            for method in self.methods
+        ]
         if ran := [method.label for method in self.methods if not method.missing]:
             inputs = (
                 f"{self.mean(ran[0], problem, 'input_psnr'):.2f}" if metric == "psnr" else ""
@@ -87,6 +138,7 @@ class Study:
             )
             rows.insert(0, ["degraded input", *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
+        notes += self._fairness()
         if small := [
             case.name for case in self.cases if min(case.size) < (LPIPS_SMALLEST if self.scorer.lpips else 11)
         ]:
@@ -109,7 +161,10 @@ class Study:
         ran = [method.label for method in self.methods if not method.missing]
         baseline = self.baseline or next(iter(ran), "")
         others = [label for label in ran if label != baseline and baseline in ran]
-        rows = [[label, *(self._difference(label, baseline, p.name) for p in self.problems)] for label in others]
+        rows = [
+            [self._marked(label), *(self._difference(label, baseline, p.name) for p in self.problems)]
+            for label in others
+        ]
         pairs = "images, each averaged over its seeds" if len(self.cases) > 1 else "seeds"
         interval = f", with the 95% t interval, paired over {pairs}" if len(self.cases) * len(self.seeds) > 1 else ""
         caption = f"PSNR minus that of {baseline}, in dB{interval}."
@@ -133,10 +188,19 @@ class Study:
         precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.priors if prior}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
+        gray = "Gray images are measured and scored in one channel." * any(case.gray for case in self.cases)
         return " ".join(
             filter(
                 None,
-                [count, self.scorer.protocol.describe(), lpips, networks, f"Problems: {problems}.", self.paper_note],
+                [
+                    count,
+                    self.scorer.protocol.describe(),
+                    gray,
+                    lpips,
+                    networks,
+                    f"Problems: {problems}.",
+                    self.paper_note,
+                ],
             )
         )
 
@@ -145,7 +209,10 @@ class Study:
 
     def details(self) -> list[Section]:
         ran = [method for method in self.methods if not method.missing]
-        settings = [[m.label, problem.name, m.plan(problem).describe()] for m in ran for problem in self.problems]
+        settings = [
+            [plan.label, plan.problem.name + " in gray" * plan.gray, plan.describe()]
+            for plan, _ in plans_for(ran, self.problems, self.cases)
+        ]
         charts = [
             line_chart(p.name, "iteration", "PSNR (dB)", lines)
             for p in self.problems

@@ -1,6 +1,5 @@
 """From the names in an evaluation's configuration to priors on the device. Each is loaded once."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,11 +7,12 @@ import torch
 
 from fire_train.bundle import load_bundle
 from fire_train.config.evaluation import MethodOptions
+from fire_train.config.manifest import bundle_in
 from fire_train.config.recipes import shipped_recipes
 from fire_train.conversion import DownloadFailed, published_prior
 from fire_train.errors import FireTrainError, nearest
-from fire_train.evaluation.methods import Method
 from fire_train.prior import Prior
+from fire_train.solvers.methods import Method
 from fire_train.terminal import say
 
 
@@ -38,16 +38,14 @@ class PriorShelf:
         return Method(label, options, [self.loaded[name] for name in names])
 
     def _load(self, name: str) -> None:
-        path, published = self.bundles.get(name, Path(name)), shipped_recipes("priors")
+        path, published = bundle_in(self.bundles.get(name, Path(name))), shipped_recipes("priors")
         if name in published and name not in self.bundles:
             try:
                 self.loaded[name] = published_prior(name).place(self.device, self.precision)
             except DownloadFailed as error:
                 self.absent[name] = error
         elif path.exists():
-            self.loaded[name] = load_bundle(
-                path / "prior.safetensors" if path.is_dir() else path, self.device, self.precision
-            )
+            self.loaded[name] = load_bundle(path, self.device, self.precision)
         elif path.is_absolute():
             self.absent[name] = FireTrainError(f"There is no bundle {path}.")
         else:
@@ -56,11 +54,3 @@ class PriorShelf:
                 f"There is no prior named {name}. Did you mean {nearest(name, known)}?\n"
                 f"Give a bundle, or one of {', '.join(known)}."
             )
-
-
-def weights_digest(prior: Prior) -> str:
-    digest = hashlib.sha256(str(prior.restorer.options.plain()).encode())
-    for name, tensor in sorted(prior.restorer.tensors().items()):
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()

@@ -2,26 +2,26 @@
 
 import re
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 from fire_train.cluster import Cluster, join_cluster
 from fire_train.config.evaluation import EvalConfig
 from fire_train.errors import FireTrainError
-from fire_train.evaluation.cases import Case, find_cases
-from fire_train.evaluation.methods import Plan
+from fire_train.evaluation.cases import Case, find_cases, plans_for
 from fire_train.evaluation.presentation import Study
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.evaluation.store import RowStore
-from fire_train.files import replacing, write_text
+from fire_train.files import digest_of, replacing, write_text
 from fire_train.images import read_image
 from fire_train.metrics import Lpips, Protocol
 from fire_train.out_folder import claim, set_aside, write_config
 from fire_train.reports.page import write_page
 from fire_train.reports.tables import as_latex, as_markdown, as_text
+from fire_train.solvers.methods import Plan
 from fire_train.terminal import progress, say
 
 OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images")
@@ -39,26 +39,24 @@ def evaluate(config: EvalConfig) -> list[Row]:
     cases = find_cases(config.images, config.white_level)
     shelf = PriorShelf(config.bundles, cluster.device, config.precision)
     methods = [shelf.method(label, row, may_be_missing=label in config.methods) for label, row in config.rows().items()]
-    plans = [method.plan(problem) for method in methods if not method.missing for problem in config.problem]
+    plans = plans_for((method for method in methods if not method.missing), config.problem, cases)
     scorer = Scorer(
         Protocol(config.clamp, config.y_channel, config.border),
         cluster.device,
         Lpips(cluster.device) if config.lpips else None,
     )
     store = RowStore(out / "rows", scorer)
-    for plan in plans:
-        store.add_plan(plan)
     keys: dict[tuple[str, str, str, int], str] = {
-        (case.name, plan.problem.name, plan.label, seed): store.key(plan.label, plan.problem.name, case, seed)
-        for plan in plans
+        (case.name, plan.problem.name, plan.label, seed): store.key(plan, case, seed)
+        for plan, own in plans
         for seed in config.seed
-        for case in cases
+        for case in own
     }
 
     with claim(out, "eval", OUTPUTS) if cluster.rank == 0 else nullcontext():
-        wait_for_all = _launch(cluster)
-        _compute(list(_own_work(plans, config.seed, cases, cluster)), scorer, store)
-        wait_for_all()
+        gather = cluster.launch()
+        _compute(list(_own_work(plans, config.seed, cluster)), scorer, store)
+        gather(None)
         if cluster.rank:
             return []
         if not all(map(store.has, keys.values())):
@@ -85,7 +83,7 @@ def evaluate(config: EvalConfig) -> list[Row]:
             config.paper_note,
         )
         stamp, shown = store.folder / "published", config.model_dump(mode="json", exclude={"devices"})
-        fingerprint = store.fingerprint([shown, *keys.values()])
+        fingerprint = digest_of([shown, *keys.values()])
         if not stamp.exists() or stamp.read_text() != fingerprint:
             set_aside(out, OUTPUTS, "results")
         write_config(out, "eval", config.plain())
@@ -95,42 +93,25 @@ def evaluate(config: EvalConfig) -> list[Row]:
     return rows
 
 
-def _launch(cluster: Cluster) -> Callable[[], None]:
-    """Start the other processes, if this one has to. Returns the barrier."""
-    if cluster.size == 1:
-        return lambda: None
-    from lightning_fabric import Fabric
-    from lightning_fabric.strategies import DDPStrategy
-
-    with warnings.catch_warnings(action="ignore"):
-        fabric = Fabric(**cluster.lightning_options(DDPStrategy))
-        fabric.launch()
-    return fabric.barrier
-
-
 def _own_work(
-    plans: list[Plan], seeds: list[int], cases: list[Case], cluster: Cluster
+    plans: list[tuple[Plan, list[Case]]], seeds: list[int], cluster: Cluster
 ) -> Iterator[tuple[Plan, int, list[Case]]]:
     """Deal the rows out in turn. Each goes to exactly one rank, whatever is finished already."""
-    for number, (plan, seed) in enumerate((plan, seed) for plan in plans for seed in seeds):
-        yield plan, seed, cases[(cluster.rank - number * len(cases)) % cluster.size :: cluster.size]
+    dealt = 0
+    for (plan, cases), seed in product(plans, seeds):
+        yield plan, seed, cases[(cluster.rank - dealt) % cluster.size :: cluster.size]
+        dealt += len(cases)
 
 
 def _compute(work: list[tuple[Plan, int, list[Case]]], scorer: Scorer, store: RowStore) -> None:
     total = sum(len(cases) for _, _, cases in work)
-    keys = [
-        {case.name: store.key(plan.label, plan.problem.name, case, seed) for case in cases}
-        for plan, seed, cases in work
-    ]
-    left = [
-        [case for case in cases if not store.has(own[case.name])] for (_, _, cases), own in zip(work, keys, strict=True)
-    ]
+    left = [{c.name: c for c in cases if not store.has(store.key(plan, c, seed))} for plan, seed, cases in work]
     if done := total - sum(map(len, left)):
         say(f"{done:,} of {total:,} rows are finished already")
     with progress("Evaluating", total, done) as advance:
-        for (plan, seed, _), cases, own in zip(work, left, keys, strict=True):
-            for row, picture in scorer.score(plan, cases, seed):
-                store.put(own[row.image], row, picture)
+        for (plan, seed, _), cases in zip(work, left, strict=True):
+            for row, picture in scorer.score(plan, list(cases.values()), seed):
+                store.put(store.key(plan, cases[row.image], seed), row, picture)
                 advance()
 
 

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fire_train.evaluation.cases import Case, measure
-from fire_train.evaluation.methods import Plan
 from fire_train.metrics import Lpips, Protocol, psnr, ssim
 from fire_train.pictures import to_picture
 from fire_train.restorers.acceleration import accelerate
+from fire_train.solvers.fire import has_diverged
+from fire_train.solvers.methods import Plan
 
 PIXELS_PER_BATCH = {"cpu": 256 * 256, "cuda": 1024 * 1024}
-DIVERGED_DISTANCE = 1.0  # root mean square, from [0, 1]: clamping would hide such a result behind a plausible score
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,19 @@ class Row:
         return self.image, self.problem, self.method, self.seed
 
 
+def batches(plan: Plan, cases: Sequence[Case], device: torch.device) -> Iterator[Sequence[Case]]:
+    """Images of one size are solved together, which changes only rounding."""
+    by_size = defaultdict(list)
+    for case in cases:
+        by_size[case.size].append(case)
+    for size, alike in by_size.items():
+        count = 1 if plan.solver == "diffpir" else max(1, PIXELS_PER_BATCH[device.type] // math.prod(size))
+        starts = range(0, len(alike), count)
+        for prior in plan.priors:
+            accelerate(prior.restorer.network, device, calls=len(starts) * plan.iterations, training=False)
+        yield from (alike[start : start + count] for start in starts)
+
+
 @dataclass(frozen=True)
 class Scorer:
     protocol: Protocol
@@ -48,17 +60,9 @@ class Scorer:
     lpips: Lpips | None = None
 
     def score(self, plan: Plan, cases: Sequence[Case], seed: int) -> Iterator[tuple[Row, np.ndarray]]:
-        """Each case's row and restored picture. Images of one size are solved together, which changes only rounding."""
-        by_size = defaultdict(list)
-        for case in cases:
-            by_size[case.size].append(case)
-        for size, alike in by_size.items():
-            count = 1 if plan.solver == "diffpir" else max(1, PIXELS_PER_BATCH[self.device.type] // math.prod(size))
-            starts = range(0, len(alike), count)
-            for prior in plan.priors:
-                accelerate(prior.restorer.network, self.device, calls=len(starts) * plan.iterations, training=False)
-            for start in starts:
-                yield from self._score_batch(plan, alike[start : start + count], seed)
+        """Each case's row and restored picture."""
+        for batch in batches(plan, cases, self.device):
+            yield from self._score_batch(plan, batch, seed)
 
     @torch.no_grad()
     def _score_batch(self, plan: Plan, cases: Sequence[Case], seed: int) -> Iterator[tuple[Row, np.ndarray]]:
@@ -66,12 +70,12 @@ class Scorer:
         prepare, (height, width) = self.protocol.prepare, truth.shape[-2:]
         target, errors, started = prepare(truth), [], time.perf_counter()
         for step in plan.steps(problem, rng):
-            result: Tensor = getattr(step, plan.settings.get("output", "x"))[..., :height, :width]
+            result = plan.result(step)[..., :height, :width]
             errors.append((prepare(result) - target).square().mean((1, 2, 3)))
         curves = (-10 * torch.stack(errors, 1).log10()).tolist()
         seconds = (time.perf_counter() - started) / len(cases)
 
-        sane = ((result - result.clamp(0, 1)).square().mean((1, 2, 3)) <= DIVERGED_DISTANCE**2).tolist()
+        sane = (~has_diverged(result)).tolist()
         result = result.nan_to_num()
         scores = {"psnr": psnr(prepare(result), target), "ssim": ssim(prepare(result), target)}
         if self.lpips:

@@ -1,56 +1,25 @@
 """Finished rows on disk, each under a digest of all that it depends on. This is how an evaluation resumes."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from fire_train import __version__
 from fire_train.evaluation.cases import Case
-from fire_train.evaluation.methods import Plan
-from fire_train.evaluation.priors import weights_digest
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.files import write_text
+from fire_train.files import digest_of, write_text
 from fire_train.images import write_image
-from fire_train.registry import plugin_digests
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+from fire_train.solvers.methods import Plan
 
 
 class RowStore:
     def __init__(self, folder: Path, scorer: Scorer) -> None:
         self.folder = folder
-        self.common = [
-            __version__,
-            plugin_digests,
-            asdict(scorer.protocol),
-            scorer.lpips is not None,
-            scorer.device.type,
-        ]
-        self.weights: dict[int, str] = {}
-        self.plans: dict[tuple[str, str], str] = {}
+        self.common = [asdict(scorer.protocol), scorer.lpips is not None, scorer.device.type]
 
-    def add_plan(self, plan: Plan) -> None:
-        for prior in plan.priors:
-            if id(prior.restorer) not in self.weights:
-                self.weights[id(prior.restorer)] = weights_digest(prior)
-        priors = [[self.weights[id(p.restorer)], p.restorer.bf16, p.degradation.options.plain()] for p in plan.priors]
-        measured = plan.degradation.options
-        mask = hashlib.sha256(measured.file.read_bytes()).hexdigest() if hasattr(measured, "file") else None
-        named = [plan.label, plan.problem.name]
-        self.plans[plan.label, plan.problem.name] = _digest(
-            [self.common, named, plan.solver, plan.settings, plan.conditioned, priors, measured.plain(), mask]
-        )
-
-    def key(self, method: str, problem: str, case: Case, seed: int) -> str:
-        return _digest([self.plans[method, problem], case.name, case.digest, seed])
-
-    def fingerprint(self, parts: list[object]) -> str:
-        return _digest(parts)
+    def key(self, plan: Plan, case: Case, seed: int) -> str:
+        return digest_of([self.common, plan.label, plan.digest, case.name, case.digest, seed])
 
     def has(self, key: str) -> bool:
         return (self.folder / f"{key}.json").exists() and self.picture(key).exists()

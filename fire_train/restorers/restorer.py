@@ -1,6 +1,8 @@
 """A network with its input conventions: R in the paper."""
 
+import hashlib
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions, UNetOptions
 from fire_train.errors import FireTrainError
 from fire_train.physics import mask_of
+from fire_train.pictures import as_rgb
 from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
 from fire_train.restorers.lama import LaMa
@@ -33,20 +36,22 @@ class Restorer(nn.Module):
 
     def forward(self, problem: InverseProblem) -> Tensor:
         image = problem.y
-        if image.ndim != 4 or image.shape[1] != 3:
-            raise FireTrainError(f"A prior takes RGB images of shape (N, 3, H, W), but got {tuple(image.shape)}.")
+        if image.ndim != 4 or image.shape[1] not in (1, 3):
+            raise FireTrainError(f"A prior takes images of shape (N, 3 or 1, H, W), but got {tuple(image.shape)}.")
         if self.options.input == "adjoint":
             image = problem.physics.A_adjoint(image)
         elif self.options.input == "inverse":
             image = problem.inverse()
         elif self.options.upscale == 1 and problem.reduces:
             image = problem.start()
+        gray, side = image.shape[1] == 1, self._side_input(problem)
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
-            return tiled(self.network, image, self._side_input(problem), self.options.upscale).float()
+            result = tiled(self.network, as_rgb(image), side, self.options.upscale).float()
+        return result.mean(1, keepdim=True) if gray else result
 
     def _side_input(self, problem: InverseProblem) -> list[Tensor]:
         if self.options.side_input == "noise_level":
-            return [problem.y.new_zeros(len(problem.y)) + problem.sigma]
+            return [problem.noise_levels()]
         if self.options.side_input != "mask":
             return []
         if (observed := mask_of(problem.physics)) is None:
@@ -58,6 +63,15 @@ class Restorer(nn.Module):
     def tensors(self) -> dict[str, Tensor]:
         """The weights, under the keys of the network's authors."""
         return (self.network.model if isinstance(self.network, ZooNetwork) else self.network).state_dict()
+
+    @cached_property
+    def digest(self) -> str:
+        """Names a network whose weights no longer change. Bundles that were tuned together know each other by it."""
+        digest = hashlib.sha256(self.options.input.encode())
+        for name, tensor in sorted(self.tensors().items()):
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
 
 
 def scratch_restorer(options: NetworkOptions, seed: int) -> Restorer:

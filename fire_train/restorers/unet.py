@@ -50,7 +50,7 @@ class UNet(nn.Module):
         super().__init__()
         self.stride = 2 ** len(blocks)
         self.head, self.body, self.tail = _convolution(16, width), Level(width, blocks), _convolution(width, 12)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def init_for_training(self) -> None:
         """Start as the identity."""

@@ -24,11 +24,11 @@ class _Denoiser(nn.Module):
         return self.restorer(InverseProblem(x, Physics(), sigma))
 
 
-def _as_deepinv(problem: InverseProblem) -> Any:
+def _as_deepinv(problem: InverseProblem, data_weight: float = 1) -> Any:
     from deepinv.physics import LinearPhysics
 
     physics = LinearPhysics(lambda x, **unused: problem.physics.A(x), lambda y, **unused: problem.physics.A_adjoint(y))
-    physics.prox_l2 = lambda z, y, gamma, **unused: problem.physics.prox_l2(z, y, gamma)
+    physics.prox_l2 = lambda z, y, gamma, **unused: problem.physics.prox_l2(z, y, data_weight * gamma)
     return physics
 
 
@@ -37,13 +37,13 @@ def _noise(problem: InverseProblem) -> float:
 
 
 @torch.no_grad()
-def dpir(problem: InverseProblem, prior: Prior) -> Iterator[Step]:
-    """Zhang et al., TPAMI 2021. Only the result is yielded."""
+def dpir(problem: InverseProblem, prior: Prior, *, data_weight: float = 1) -> Iterator[Step]:
+    """Zhang et al., TPAMI 2021. `data_weight` multiplies the weight of its data term. Only the result is yielded."""
     from deepinv.optim import DPIR
 
     solver = DPIR(sigma=_noise(problem), denoiser=_Denoiser(prior), device=problem.y.device)
     x0 = problem.start()
-    x = solver(problem.y, _as_deepinv(problem), init=(x0, x0))
+    x = solver(problem.y, _as_deepinv(problem, data_weight), init=(x0, x0))
     yield Step(x, x)
 
 

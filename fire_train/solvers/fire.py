@@ -13,6 +13,8 @@ from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.seeds import Rng
 
+DIVERGED_DISTANCE = 1.0  # root mean square, from [0, 1]: clamping would make such a result look plausible
+
 
 class Step(NamedTuple):
     x: Tensor
@@ -40,7 +42,7 @@ def fire_hqs(
     """
     if len(gammas) != len(priors):
         raise FireTrainError(f"Give one gamma for each prior: there are {len(gammas)} for {len(priors)}.")
-    x = problem.start() if x0 is None else x0
+    x, priors = problem.start() if x0 is None else x0, [prior.facing(problem) for prior in priors]
     rng, mean, first_averaged = Rng.for_batch(rng, x), x, iterations - iterations // 2
     for k in range(iterations):
         offset = _offset(x, rng.split("shift", k)) if shift and k < iterations - 1 else None
@@ -51,6 +53,11 @@ def fire_hqs(
         if average and k >= first_averaged:
             x = mean = mean.lerp(x, 1 / (k - first_averaged + 1))
         yield Step(x, u)
+
+
+def has_diverged(x: Tensor) -> Tensor:
+    """For each image. One that is not finite has."""
+    return ~((x - x.clamp(0, 1)).square().mean((1, 2, 3)) <= DIVERGED_DISTANCE**2)
 
 
 def _offset(x: Tensor, rng: Rng) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """ShaRP and DRP: the baselines that scale a restoration prior's residual by H^T H."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.seeds import Rng
 from fire_train.solvers.fire import Step
+from fire_train.solvers.linear import conjugate_gradients
 
 
 def _normal(drawn: InverseProblem, factor: int, x: Tensor) -> Tensor:
@@ -32,6 +33,7 @@ def sharp(
 ) -> Iterator[Step]:
     """Hu et al., arXiv 2410.02057: stochastic gradient descent, with a new H at each iteration."""
     x, physics = problem.start(), problem.physics
+    priors = [prior.facing(problem) for prior in priors]
     for k in range(iterations):
         gradient = physics.A_adjoint(physics.A(x) - problem.y)
         for n, (prior, gamma) in enumerate(zip(priors, gammas, strict=True)):
@@ -54,6 +56,7 @@ def drp(
 ) -> Iterator[Step]:
     """Hu et al., ICLR 2024: each prior in turn, for its stage's iterations. The priors should add no noise."""
     x, physics = problem.start(), problem.physics
+    priors = [prior.facing(problem) for prior in priors]
     measured = physics.A_adjoint(problem.y)
     for n, (prior, gamma, iterations) in enumerate(zip(priors, gammas, stages, strict=True)):
         factor = prior.degradation.options.downscale
@@ -64,22 +67,5 @@ def drp(
             def system(v: Tensor, drawn: InverseProblem = drawn, factor: int = factor) -> Tensor:
                 return physics.A_adjoint(physics.A(v)) + mu * _normal(drawn, factor, v)
 
-            x = _conjugate_gradients(system, measured + mu * _normal(drawn, factor, z), z, cg_iterations)
+            x = conjugate_gradients(system, measured + mu * _normal(drawn, factor, z), z, cg_iterations)
             yield Step(x, z)
-
-
-def _conjugate_gradients(system: Callable[[Tensor], Tensor], b: Tensor, x: Tensor, iterations: int) -> Tensor:
-    """A fixed number of steps for each image. deepinv's stops when the whole batch has converged, which would tie an
-    image's result to its neighbours'."""
-
-    def dot(p: Tensor, q: Tensor) -> Tensor:
-        return (p * q).sum((1, 2, 3), keepdim=True)
-
-    floor = 1e-12 * dot(b, b)  # below this the residual is rounding, and a further step could only do harm
-    direction = residual = b - system(x)
-    for _ in range(iterations):
-        mapped, size = system(direction), dot(residual, residual)
-        length = torch.where(size > floor, size / dot(direction, mapped), 0)
-        x, residual = x + length * direction, residual - length * mapped
-        direction = residual + dot(residual, residual) / size.clamp_min(1e-30) * direction
-    return x

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from fire_train.config.degradations import DegradationOptions
-from fire_train.config.manifest import Manifest, read_manifest
+from fire_train.config.manifest import BUNDLE, Manifest, read_manifest
 from fire_train.config.training import TrainConfig
 from fire_train.data import TrainingData
 from fire_train.errors import FireTrainError
 
-BUNDLE, CHECKPOINT, HISTORY = "prior.safetensors", "checkpoint.safetensors", "metrics.csv"
+CHECKPOINT, BEST, HISTORY = "checkpoint.safetensors", "best.safetensors", "metrics.csv"
 RESULTS, REPORT = "results.csv", "report.html"
 FINISHED = (REPORT, RESULTS, BUNDLE)  # written last to first, so the report marks a finished run
-OUTPUTS = (*FINISHED, CHECKPOINT, HISTORY)
+OUTPUTS = (*FINISHED, CHECKPOINT, BEST, HISTORY)
 
 MAY_CHANGE = (
     *("steps", "recipe", "preset", "out", "logger", "checkpoint_every", "validation.every"),

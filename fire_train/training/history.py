@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fire_train.errors import FireTrainError
 from fire_train.files import write_text
-from fire_train.training.validation import SCORES
+from fire_train.training.validation import FIRE_SCORE, SCORES
 
-COLUMNS = ("step", "loss", "lr", "images_per_second", "skipped", *SCORES)
+COLUMNS = ("step", "loss", "lr", "images_per_second", "skipped", *SCORES, FIRE_SCORE)
 
 
 class History:
@@ -18,13 +18,12 @@ class History:
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
-        lines = path.read_text("utf-8-sig", "replace").splitlines()[1:] if path.exists() else []
+        heading, *lines = (path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else []) or [""]
+        commas = heading.count(",")  # fewer in a run that an earlier release began: columns are only ever appended
         kept = [
-            line
+            line + "," * (len(COLUMNS) - 1 - commas)
             for line in lines
-            if (first := line.partition(",")[0]).isdecimal()
-            and int(first) <= step
-            and line.count(",") == len(COLUMNS) - 1
+            if (first := line.partition(",")[0]).isdecimal() and int(first) <= step and line.count(",") == commas
         ]
         write_text(path, "".join(f"{line}\n" for line in (",".join(COLUMNS), *kept)))
         self.file = path.open("ab", buffering=0)

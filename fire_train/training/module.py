@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from fire_train.config.training import TrainConfig
 from fire_train.prior import Prior
 from fire_train.seeds import Rng
+from fire_train.training.averaging import WeightAverage
 from fire_train.training.optimizers import build_optimizers, learning_rate, restore_state
 
 BLOWN_UP = 100.0  # white is 1
@@ -48,6 +49,7 @@ class PriorTraining(LightningModule):
         network = self.prior.restorer.network
         self.own_optimizers = build_optimizers(network, self.config, self.prior.restorer.bf16)
         restore_state(network, self.own_optimizers, self.optimizer_state)
+        self.average = WeightAverage(network, self.config.weight_average, self.optimizer_state)
         self.optimizer_state = {}
         self.trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         return self.own_optimizers
@@ -69,6 +71,7 @@ class PriorTraining(LightningModule):
             distributed.all_reduce(shared)
         skipped = self._update(shared[0])
         self.step += 1
+        self.average.update(self.step)
         self.last_sample = x[:1], rng[:1]
         return {"outcome": torch.cat([shared, skipped[None]])}
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from fire_train.config.training import TrainConfig
+from fire_train.training import averaging
 
 WARM_UP_SHARE = 0.03
 
@@ -87,6 +88,8 @@ def restore_state(network: nn.Module, optimizers: list[Optimizer], tensors: Mapp
     parameters = dict(network.named_parameters())
     owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     for key, value in tensors.items():
+        if key.endswith(averaging.ENTRY):
+            continue
         name, _, entry = key.rpartition("/")
         parameter = parameters[name]
         # The fused kernels walk memory in order, so the state must have its parameter's layout.

@@ -10,7 +10,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from fire_train.bundle import load_bundle, read_tensors
 from fire_train.cluster import Cluster, join_cluster
-from fire_train.config.manifest import Manifest
+from fire_train.config.manifest import BUNDLE, Manifest
 from fire_train.config.training import TrainConfig
 from fire_train.data import TrainingData, check_sources, open_data
 from fire_train.degradations import build_degradation
@@ -19,9 +19,10 @@ from fire_train.images import NamedImage, central_crop
 from fire_train.out_folder import claim, set_aside, write_config
 from fire_train.prior import Prior
 from fire_train.restorers.acceleration import accelerate
+from fire_train.sketches import added
 from fire_train.terminal import progress, say
 from fire_train.training import folder
-from fire_train.training.closing import close_run
+from fire_train.training.closing import close_run, kept_prior
 from fire_train.training.history import History
 from fire_train.training.memory import fit_micro_batch
 from fire_train.training.module import PriorTraining
@@ -48,7 +49,7 @@ def train(config: TrainConfig) -> Path:
         done = saved.provenance.steps if saved else 0
         if done == config.steps and (out / folder.REPORT).exists():
             say(f"This run finished its {done:,} steps: see {out / folder.REPORT}. Raise steps= to go on.")
-            return out / folder.BUNDLE
+            return out / BUNDLE
         if first:
             if done < config.steps:
                 set_aside(out, folder.FINISHED, f"step-{done}")
@@ -61,15 +62,15 @@ def train(config: TrainConfig) -> Path:
         if done < config.steps:
             _fit(prior, config, data, held_out, saved, cluster, tracker)
         if first:
-            close_run(prior, config, held_out, cluster.device)
-            tracker.log_bundle(out / folder.BUNDLE)
-    return out / folder.BUNDLE
+            close_run(kept_prior(prior, config), config, held_out, cluster.device)
+            tracker.log_bundle(out / BUNDLE)
+    return out / BUNDLE
 
 
 def _prepare(config: TrainConfig, saved: Manifest | None) -> tuple[Prior, TrainingData]:
     degradation = build_degradation(config.degradation)
     if saved:
-        prior = load_bundle(config.out / (folder.CHECKPOINT if saved.training else folder.BUNDLE))
+        prior = load_bundle(config.out / (folder.CHECKPOINT if saved.training else BUNDLE))
     else:
         prior = starting_prior(config, degradation)
     data = open_data(
@@ -81,9 +82,13 @@ def _prepare(config: TrainConfig, saved: Manifest | None) -> tuple[Prior, Traini
     )
     if saved:
         folder.check_same_content(config, saved, data, degradation.options)
-    prior.provenance = prior.provenance.model_copy(
-        update={"data_fingerprint": data.fingerprint, "data_images": data.count}
-    )
+    known = {
+        "data_fingerprint": data.fingerprint,
+        "data_images": data.count,
+        "trained_on": added(prior.provenance.trained_on, data.sketches),
+        "tuned_on": added(prior.provenance.tuned_on, data.validation_sketches if config.keep == "best" else []),
+    }
+    prior.provenance = prior.provenance.model_copy(update=known)
     return prior, data
 
 

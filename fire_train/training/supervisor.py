@@ -1,5 +1,6 @@
 """What happens between steps: the record, the progress bar, validation, checkpoints and stopping."""
 
+import math
 import signal
 import statistics
 import threading
@@ -12,16 +13,17 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from fire_train.bundle import save_bundle
+from fire_train.config.manifest import read_manifest
 from fire_train.errors import FireTrainError, Interrupted
 from fire_train.images import NamedImage
 from fire_train.pictures import to_picture
-from fire_train.training.folder import CHECKPOINT
+from fire_train.training.folder import BEST, CHECKPOINT
 from fire_train.training.history import History
 from fire_train.training.module import PriorTraining
 from fire_train.training.optimizers import learning_rate, state_tensors
 from fire_train.training.readback import Outcome, Readback
 from fire_train.training.tracking import Tracker
-from fire_train.training.validation import before_and_after, validate
+from fire_train.training.validation import FIRE_SCORE, before_and_after, score_as_prior, validate
 
 MOST_SKIPS_IN_A_ROW = 10
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # SLURM's --signal sends the last
@@ -46,6 +48,8 @@ class Supervisor(Callback):
         self.recent: deque[Outcome] = deque(maxlen=50)
         self.stopping, self.signalled_at, self.signal = False, 0.0, signal.SIGTERM
         self.diverged = False
+        best = self.config.out / BEST
+        self.best_score = read_manifest(best).scores["validation"][FIRE_SCORE] if best.exists() else -math.inf
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         if trainer.world_size > 1:
@@ -98,10 +102,8 @@ class Supervisor(Callback):
             "skipped": self.skipped,
         }
         if self._validates(outcome.step):
-            row |= validate(
-                self.module.prior, self.held_out, self.module.device, trainer.global_rank, trainer.world_size
-            )
-            self._show_panels(outcome.step)
+            with self.module.average.applied():
+                row |= self._validate(outcome.step, trainer)
         if self.history:
             self.history.add(row)
         self.tracker.log(row)
@@ -111,6 +113,20 @@ class Supervisor(Callback):
         self.advance(
             note=f"loss {loss:.4f}  {rate:,.1f} images/s" + (f"  {self.skipped} skipped" if self.skipped else "")
         )
+
+    def _validate(self, step: int, trainer: Trainer) -> dict[str, float]:
+        prior, options = self.module.prior, self.config.validation
+        place = (self.module.device, trainer.global_rank, trainer.world_size)
+        scores = validate(prior, self.held_out, *place)
+        self._show_panels(step)
+        if self.config.keep == "best":
+            scores[FIRE_SCORE] = score_as_prior(prior, self.held_out[: options.fire_images], options.problem, *place)
+            if self.history and scores[FIRE_SCORE] > self.best_score:
+                self.best_score = scores[FIRE_SCORE]
+                provenance = prior.provenance.model_copy(update={"steps": step, "kept_step": step})
+                kept = {"validation": {FIRE_SCORE: self.best_score}}
+                save_bundle(prior, self.config.out / BEST, provenance=provenance, scores=kept)
+        return scores
 
     def _show_panels(self, step: int) -> None:
         if self.tracker.run:
@@ -127,7 +143,7 @@ class Supervisor(Callback):
             return
         self.history.sync()
         module.prior.provenance = module.prior.provenance.model_copy(update={"steps": module.step})
-        optimizer = state_tensors(module.prior.restorer.network, module.own_optimizers)
+        optimizer = state_tensors(module.prior.restorer.network, module.own_optimizers) | module.average.tensors()
         state = {"micro_batch": module.micro_batch, "skipped": self.skipped}
         save_bundle(module.prior, self.config.out / CHECKPOINT, optimizer, training=state)
         self.saved_step = module.step

@@ -1,19 +1,24 @@
-"""How well the network undoes its own degradation on held-out images."""
+"""On held-out images: how well the network undoes its own degradation, and how good a prior it is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, distributed
 
-from fire_train.images import NamedImage
-from fire_train.metrics import psnr, ssim
+from fire_train.config.problems import ProblemName, ProblemOptions
+from fire_train.evaluation.cases import Case, measure, plans_for
+from fire_train.images import NamedImage, central_crop
+from fire_train.metrics import HIGHEST_PSNR, psnr, ssim
 from fire_train.pictures import to_batch
 from fire_train.prior import Prior
 from fire_train.seeds import Rng
+from fire_train.solvers.methods import Method
 
 DRAWS = 4
 SCORES = ("val_psnr", "val_ssim", "val_input_psnr")
-HIGHEST_PSNR = 100.0  # an image that comes through untouched must not make the mean infinite
+FIRE_SCORE = "val_fire_psnr"
+FIRE_SIZE, FIRE_ITERATIONS = 96, 20
 
 
 @torch.no_grad()
@@ -39,3 +44,27 @@ def validate(
     if ranks > 1:
         distributed.all_reduce(scores)
     return dict(zip(SCORES, scores.clamp(max=HIGHEST_PSNR).mean(0).tolist(), strict=True))
+
+
+def score_as_prior(
+    prior: Prior,
+    images: Sequence[NamedImage],
+    names: Sequence[ProblemName],
+    device: torch.device,
+    rank: int,
+    ranks: int,
+) -> float:
+    """The mean PSNR of a short FiRe run on small crops, with the bundle's settings. The ranks share the runs."""
+    cases = [Case.of(NamedImage(image.name, central_crop(image.pixels, FIRE_SIZE))) for image in images]
+    plans = plans_for([Method.fire("FiRe", [prior])], [ProblemOptions.check(name) for name in names], cases)
+    runs = [(plan, case) for plan, own in plans for case in own]
+    scores = torch.zeros(len(runs), device=device)
+    for index in range(rank, len(runs), ranks):
+        plan, case = runs[index]
+        short = replace(plan, settings={**plan.settings, "iterations": min(plan.iterations, FIRE_ITERATIONS)})
+        truth, problem, rng = measure([case], plan.degradation, 0, device)
+        result = short.result(short.last_step(problem, rng))[..., : truth.shape[-2], : truth.shape[-1]]
+        scores[index] = psnr(result.clamp(0, 1), truth)[0].nan_to_num(0)
+    if ranks > 1:
+        distributed.all_reduce(scores)
+    return scores.clamp(max=HIGHEST_PSNR).mean().item()

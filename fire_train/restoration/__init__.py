@@ -1,0 +1,1 @@
+"""Restoring a user's own measurements, whose truth is unknown."""

@@ -1,0 +1,1 @@
+"""Searching for a solver's settings on validation images."""
