@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fire_train.api import evaluate, read_image, restore, solve, train, tune, write_image
     from fire_train.bundle import load_bundle, save_bundle
     from fire_train.config.degradations import DegradationOptions
     from fire_train.config.fields import Range
@@ -31,13 +32,20 @@ __all__ = [
     "Prior",
     "Range",
     "Rng",
+    "evaluate",
     "fire_hqs",
     "load_bundle",
+    "read_image",
+    "restore",
     "save_bundle",
+    "solve",
+    "train",
+    "tune",
+    "write_image",
 ]
 _MODULES = (
     *("errors", "registry", "config.fields", "config.networks", "config.degradations"),
-    *("seeds", "problem", "degradations", "prior", "bundle", "solvers.fire"),
+    *("seeds", "problem", "degradations", "prior", "bundle", "solvers.fire", "api"),
 )
 
 

@@ -205,8 +205,9 @@ def _encode(array: np.ndarray, suffix: str, bits: int, white_level: float | None
     pixels *= _white(bits // 8, white_level)
     if bits <= 16:
         pixels = np.rint(pixels).clip(0, 2**bits - 1).astype(f"uint{bits}")
-    lossless = [cv2.IMWRITE_TIFF_COMPRESSION, cv2.IMWRITE_TIFF_COMPRESSION_NONE] if bits > 16 else []
-    return cv2.imencode(suffix, np.ascontiguousarray(pixels), lossless)[1].tobytes()
+    # OpenCV's own choices would lose bits of floats, and need a codec that tifffile lacks for the rest.
+    plain = [cv2.IMWRITE_TIFF_COMPRESSION, cv2.IMWRITE_TIFF_COMPRESSION_NONE] if suffix.startswith(".tif") else []
+    return cv2.imencode(suffix, np.ascontiguousarray(pixels), plain)[1].tobytes()
 
 
 def is_clutter(name: str) -> bool:

@@ -43,8 +43,11 @@ class Prior(nn.Module):
         return self.draw(x, rng)[1]
 
     def draw(self, x: Tensor, rng: Rng | torch.Generator | None = None) -> tuple[InverseProblem, Tensor]:
-        """A degraded copy of `x`, and what the network makes of it. Gray is degraded as RGB, as in training."""
-        degraded = self.degradation(as_rgb(x) if x.ndim == 4 else x, rng)
+        """A degraded copy of `x`, and what the network makes of it.
+
+        Gray is degraded as RGB, as in training, unless by a problem's operator, which may know only its own channels.
+        """
+        degraded = self.degradation(x if x.ndim != 4 or isinstance(self.degradation, Measured) else as_rgb(x), rng)
         restored = self.restorer(degraded)[..., : x.shape[-2], : x.shape[-1]]
         return degraded, restored.mean(1, keepdim=True) if x.shape[1] == 1 else restored
 
@@ -86,7 +89,8 @@ class Prior(nn.Module):
 
     def conditioned(self, problem: InverseProblem) -> "Prior":
         """With the problem's own operator as H."""
-        return self._with(Measured(self.narrowed(condition=True).degradation.options, problem.physics))
+        options = self.narrowed(condition=True).degradation.options
+        return self._with(Measured(options, problem.physics, gray=problem.y.shape[1] == 1))
 
     def facing(self, problem: InverseProblem) -> "Prior":
         """Ready for a solver: a prior that was narrowed with `condition=True` is given the problem's operator."""

@@ -45,3 +45,18 @@ def photos(tmp_path_factory):
     from support import photo_folder
 
     return photo_folder(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def learnt(photos, tmp_path_factory):
+    """A bundle that really restores `support.picture`s: a tiny U-Net, trained on `photos`, with no solver settings."""
+    from support import TINY_UNET, run
+
+    import fire_train
+
+    out = tmp_path_factory.mktemp("learnt")
+    run(*TINY_UNET, f"data={photos}", "steps=250", "validate=false", f"out={out / 'run'}")
+    prior = fire_train.load_bundle(out / "run/prior.safetensors")
+    prior.solvers = {}
+    fire_train.save_bundle(prior, out / "learnt.safetensors")
+    return out / "learnt.safetensors"

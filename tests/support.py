@@ -30,6 +30,10 @@ TINY = [
     *("validation.size=32", "validation.images=1", "validation.fire_images=1"),
     *(f"solvers.{problem}.iterations=2" for problem in ("gaussian_blur", "motion_blur", "sr4", "inpainting")),
 ]
+TINY_UNET = [
+    *("recipe=unet_cpu", "network.width=16", "network.blocks=[1]", "patch_size=32", "batch_size=4", "lr=5e-3"),
+    *("accelerator=cpu", "precision=fp32"),
+]
 
 
 def picture(seed, height=40, width=48):

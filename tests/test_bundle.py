@@ -55,7 +55,7 @@ def test_a_bundle_holds_kernels_but_no_path(photos, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": 2, "novel": 1}, "newer than this release"),
+        ({"format": 3, "novel": 1}, "newer than this release"),
         ({"format": None}, "damaged"),
         ({"network": {"name": "os.system"}}, "no network named"),
         ({"network": {"name": "restormer", "width": 10**6}}, "less than or equal to 256"),
@@ -63,6 +63,11 @@ def test_a_bundle_holds_kernels_but_no_path(photos, tmp_path, capsys):
         ({"network": {"name": "restormer", "width": 8}}, "do not fit"),
         ({"degradation": {"name": "kernels", "kernel": ["/etc/hostname"]}}, "not their paths"),
         ({"solvers": {"sr4": {"degradation": {"name": "kernels", "kernel": "/etc/hostname"}}}}, "not their paths"),
+        (
+            {"tuned": [{"problem": "sr4", "solver": "fire", "degradation": {"name": "kernels", "kernel": "/a"}}]},
+            "not their paths",
+        ),
+        ({"provenance": {"trained_on": "AAAA"}}, "16 bytes each"),
         ({"degradation": {"name": "mask_file", "file": "/etc/hostname"}}, "no degradation named"),
         ({"degradation": {"name": "gaussian_blur", "size": 10**6 + 1}}, "255"),
     ],

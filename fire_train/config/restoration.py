@@ -30,7 +30,9 @@ class MeasurementOptions(Options):
     )
 
     def at_noise(self, noise: float) -> ProblemOptions:
-        return ProblemOptions.check({**self.model_dump(exclude={"boundary"}), "noise": noise}, under="problem")
+        return ProblemOptions.check(
+            {**self.model_dump(mode="json", exclude={"boundary"}), "noise": noise}, under="problem"
+        )
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

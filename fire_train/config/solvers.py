@@ -91,14 +91,14 @@ class Tuned(Options):
 def at_noise(settings: dict[str, Any], noise: float, made_for: float) -> dict[str, Any]:
     """Settings that were made for one level of noise, at another.
 
-    The data term's weight goes as the inverse of the noise's variance. A conditioned prior takes on half of that
-    change, by adding noise in step with the problem's. DPIR and DiffPIR follow the noise by themselves.
+    The data term's weight goes as the inverse of the noise's variance. A conditioned prior also adds noise in
+    step with the problem's. DPIR and DiffPIR follow the noise by themselves.
     """
     ratio = max(noise, STANDARD_NOISE / 4) / max(made_for, STANDARD_NOISE / 4)
-    keys, power = settings["degradation"], 2
+    keys = settings["degradation"]
     if keys.get("condition") and "noise" in keys:
-        keys, power = {**keys, "noise": min(float(as_list(keys["noise"])[-1]) * ratio, 1)}, 1
-    powers = {} if "zeta" in settings else {"lam": -power, "tau": power, "mu": power}  # DiffPIR has a lam of its own
+        keys = {**keys, "noise": min(float(as_list(keys["noise"])[-1]) * ratio, 1)}
+    powers = {} if "zeta" in settings else {"lam": -2, "tau": 2, "mu": 2}  # DiffPIR has a lam of its own
     scaled = {key: min(settings[key] * ratio**by, 1e9) for key, by in powers.items() if key in settings}
     return {**settings, **scaled, "degradation": keys}
 

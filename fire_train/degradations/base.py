@@ -9,7 +9,7 @@ from torch.nn import functional
 from fire_train.config.degradations import DegradationOptions, MeasuredOptions, NoiseOptions
 from fire_train.errors import FireTrainError
 from fire_train.physics import Physics, mask_of
-from fire_train.problem import InverseProblem
+from fire_train.problem import InverseProblem, noise_in_rgb
 from fire_train.registry import DEGRADATIONS
 from fire_train.seeds import Rng
 
@@ -54,9 +54,12 @@ class Undegraded(Degradation):
 class Measured(Degradation):
     """Conditioning on the measurement (section 5.4): H is the problem's own operator. The noise is the prior's."""
 
-    def __init__(self, options: MeasuredOptions, physics: Physics | None = None) -> None:
+    def __init__(self, options: MeasuredOptions, physics: Physics | None = None, gray: bool = False) -> None:
         super().__init__(options)
-        self.physics = physics
+        self.physics, self.gray = physics, gray
+
+    def noise_level(self, rng: Rng) -> Tensor:
+        return super().noise_level(rng) / noise_in_rgb(1, self.gray)
 
     def operator(self, x: Tensor, rng: Rng) -> Physics:
         if self.physics is None:

@@ -1,19 +1,25 @@
 """How noisy a measurement is."""
 
+from pathlib import Path
+
 import numpy as np
+from PIL import Image
 from scipy.fft import dctn
+
+from fire_train.problem import noise_in_rgb
 
 SIDES = (8, 4, 2)
 LEAST_BLOCKS, MOST_BLOCKS = 64, 200_000
-FLATTEST_SHARE = 0.25
+FLATTEST_SHARE = 0.15
 MEDIAN_OF_NORMAL = 0.6745  # of its absolute value
+JPEG_NOISE = 0.0025  # over the root of the mean quantisation step: the best value on blurred BSDS500 photos
 
 
 def estimate_noise(pixels: np.ndarray, observed: np.ndarray | None = None) -> float | None:
     """The standard deviation of white noise in H x W x C pixels in [0, 1], or None if there are too few of them.
 
-    It is read from the fine half of the cosines of the blocks whose coarse half is emptiest (Ponomarenko et al. 2007).
-    The halves are independent for noise, so that choice does not bias it. Masks with few whole blocks take small ones.
+    It is read from the finest cosines of the blocks whose coarse ones are emptiest (Ponomarenko et al. 2007).
+    The two are independent for noise, so that choice does not bias it. Masks with few whole blocks take small ones.
     """
     pixels = pixels if observed is None else np.where(observed[..., None], pixels, np.nan)
     for side in SIDES:
@@ -27,9 +33,18 @@ def estimate_noise(pixels: np.ndarray, observed: np.ndarray | None = None) -> fl
     honest = (blocks.min((1, 2)) > 0) & (blocks.max((1, 2)) < 1) & (np.ptp(blocks, axis=(1, 2)) > 0)
     cosines = dctn(blocks[honest] if honest.sum() >= LEAST_BLOCKS else blocks, axes=(1, 2), norm="ortho")
     frequency = np.add(*np.indices((side, side)))
-    coarse, fine = cosines[:, (frequency > 0) & (frequency < side)], cosines[:, frequency >= side]
+    coarse, fine = cosines[:, (frequency > 0) & (frequency < side)], cosines[:, frequency >= side + side // 4]
     flattest = np.argsort(np.square(coarse).sum(1))[: max(LEAST_BLOCKS, int(FLATTEST_SHARE * len(coarse)))]
     return float(np.median(np.abs(fine[flattest])) / MEDIAN_OF_NORMAL)
+
+
+def compression_noise(path: Path, gray: bool) -> float:
+    """JPEG wipes out the fine noise that `estimate_noise` reads, and leaves errors of its own in the detail."""
+    if path.suffix.lower() not in (".jpg", ".jpeg", ".jfif"):
+        return 0.0
+    with Image.open(path) as image:
+        steps = getattr(image, "quantization", {}).get(0, [0])
+    return JPEG_NOISE * float(np.sqrt(np.mean(steps))) / noise_in_rgb(1, gray)
 
 
 def _blocks(pixels: np.ndarray, side: int) -> np.ndarray:

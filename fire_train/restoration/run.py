@@ -1,6 +1,7 @@
 """`fire-train restore`: from the user's files to new ones of the same depth and channels."""
 
 import hashlib
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from fire_train.evaluation.priors import PriorShelf
 from fire_train.files import digest_of, write_text
 from fire_train.images import MAX_PIXELS, check_writable, is_gray, read_bytes, read_pixels, survey, to_unit, write_image
 from fire_train.pictures import to_batch, to_picture
-from fire_train.restoration.noise import estimate_noise
+from fire_train.restoration.noise import compression_noise, estimate_noise
 from fire_train.restoration.solving import for_real_images, solve_image
 from fire_train.seeds import Rng
 from fire_train.solvers.methods import Method, Plan
@@ -109,6 +110,7 @@ def _restore_file(
             raise FireTrainError(
                 f"{path} has too few pixels to estimate the noise from. Give problem.noise=0.01 or so."
             )
+        noise = min(math.hypot(noise, compression_noise(path, gray)), 1)
         say(f"{name}: the noise is about {noise:.2g}")
     plan = for_real_images(method.plan(config.problem.at_noise(noise), gray))
     y, rng = to_batch([pixels], cluster.device), Rng.of(config.seed, ["restore"], cluster.device)

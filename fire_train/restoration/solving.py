@@ -45,10 +45,9 @@ def solve_image(y: Tensor, plan: Plan, wraps: bool, tile: int, rng: Rng, advance
         y, side, margin = mask.estimate(y), [mask.observed], MARGIN  # filled as a whole: a hole may cover a tile
     tile = max(tile // (8 * factor), 1) * 8
     whole = y.shape[-2] * y.shape[-1] <= 2 * tile**2
-    tiles, solved = 1 if whole else -(-y.shape[-2] // tile) * -(-y.shape[-1] // tile), 0
+    tiles = 1 if whole else -(-y.shape[-2] // tile) * -(-y.shape[-1] // tile)
 
     def solve(part: Tensor, observed: Tensor | None = None) -> Tensor:
-        nonlocal solved
         height, width = (factor * length for length in part.shape[-2:])
         if observed is not None:
             problem = InverseProblem(part * observed, Mask(observed), noise, x0=part)
@@ -56,10 +55,9 @@ def solve_image(y: Tensor, plan: Plan, wraps: bool, tile: int, rng: Rng, advance
             problem = InverseProblem(part, Convolution(kernels, (height, width), factor), noise)
         else:
             problem = InverseProblem(*continued(part, kernels, factor, noise), noise)
-        for step in plan.steps(problem, rng.split(solved)):
+        for step in plan.steps(problem, rng):  # all tiles draw the same H, so that no seam shows
             result = plan.result(step)[..., :height, :width]
             advance(total=tiles * plan.iterations)
-        solved += 1
         if has_diverged(result).any():
             raise FireTrainError(
                 "The solver has diverged. Run `fire-train tune` for this problem, or lower solver.gamma."

@@ -1,0 +1,75 @@
+"""The commands as functions, and a bundle's settings at work on a caller's own problem.
+
+Keys are those of the command line. A dotted key is a dictionary: `degradation={"sigma": [0.5, 2]}`.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fire_train import images
+from fire_train.config import recipes
+from fire_train.config.problems import STANDARD_NOISE, ProblemName, ProblemOptions
+from fire_train.evaluation.scoring import Row
+from fire_train.pictures import to_batch, to_picture
+from fire_train.prior import Prior
+from fire_train.problem import InverseProblem
+from fire_train.seeds import Rng
+from fire_train.solvers.methods import Method
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_typed(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def train(recipe: str | Path, **keys: Any) -> Path:
+    """`fire-train train`. Returns the bundle's path."""
+    from fire_train.training import run
+
+    return run.train(recipes.train_config(_as_typed({"recipe": recipe, **keys})))
+
+
+def tune(**keys: Any) -> list[Path]:
+    """`fire-train tune`. Returns a tuned bundle's path for each prior."""
+    from fire_train.tuning import run
+
+    return run.tune(recipes.tune_config(_as_typed(keys)))
+
+
+def evaluate(**keys: Any) -> list[Row]:
+    """`fire-train eval`. Returns the rows of `results.csv`."""
+    from fire_train.evaluation import run
+
+    return run.evaluate(recipes.eval_config(_as_typed(keys)))
+
+
+def restore(source: str | Path, **keys: Any) -> list[Path]:
+    """`fire-train restore`. Returns the restored files' paths."""
+    from fire_train.restoration import run
+
+    return run.restore(recipes.restore_config(Path(source), _as_typed(keys)))
+
+
+def solve(problem: InverseProblem, priors: Prior | Sequence[Prior], like: ProblemName, seed: int = 0) -> Tensor:
+    """FiRe-HQS with the settings that the priors hold for the problem `like`, at `problem.sigma`."""
+    noise = float(max(problem.sigma.flatten()) if isinstance(problem.sigma, Tensor) else problem.sigma)
+    options = ProblemOptions.check({"name": like, "noise": noise or STANDARD_NOISE}, under="like")
+    plan = Method.fire("FiRe", [priors] if isinstance(priors, Prior) else priors).plan(options, problem.y.shape[1] == 1)
+    return plan.result(plan.last_step(problem, Rng.of(seed, range(len(problem.y)), problem.y.device)))
+
+
+def read_image(path: str | Path, white_level: float | None = None) -> Tensor:
+    """(1, 3, H, W), or (1, 1, H, W) for gray, in [0, 1]."""
+    pixels = images.read_image(path, white_level)
+    return to_batch([pixels[..., :1] if images.is_gray(pixels) else pixels])
+
+
+def write_image(path: str | Path, image: Tensor, bits: int = 8, white_level: float | None = None) -> None:
+    """Save one (1, C, H, W) or (C, H, W) image at 8, 16 or 32 (float) bits."""
+    images.write_image(path, to_picture(image.squeeze(0) if image.ndim == 4 else image), bits, white_level)
