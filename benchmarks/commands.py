@@ -1,7 +1,6 @@
 """Running the command line as users do, in a process of its own."""
 
 import csv
-import os
 import subprocess
 import sys
 import time
@@ -14,14 +13,17 @@ class Cost(NamedTuple):
     gigabytes: float
 
 
-def fire_train(*words: object) -> Cost:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "fire_train", *map(str, words)])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
+def fire_train(*words: object, quiet: bool = False, fails: bool = False) -> Cost:
+    """The peak is read from /proc, since a child's `ru_maxrss` starts at its parent's."""
+    started, peak, output = time.perf_counter(), 0, subprocess.DEVNULL if quiet else None
+    process = subprocess.Popen([sys.executable, "-m", "fire_train", *map(str, words)], stdout=output, stderr=output)
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) if "VmHWM" in status else peak
+        time.sleep(0.01)
+    if bool(process.returncode) != fails:
+        sys.exit(f"Exit status {process.returncode}: {words}")
+    return Cost(time.perf_counter() - started, peak * 1024 / 1e9)
 
 
 def imported_denoiser(weights: str | Path, bundle: Path) -> Path:
@@ -30,6 +32,5 @@ def imported_denoiser(weights: str | Path, bundle: Path) -> Path:
     return bundle
 
 
-def last_row(path: Path) -> dict[str, str]:
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))[-1]
+def column(path: Path, name: str) -> list[float]:
+    return [float(row[name]) for row in csv.DictReader(path.read_text().splitlines()) if row[name]]

@@ -8,7 +8,7 @@ Times are of whole commands, with start-up, validation and the closing FiRe run.
 import sys
 from pathlib import Path
 
-from benchmarks.commands import fire_train, imported_denoiser, last_row
+from benchmarks.commands import column, fire_train, imported_denoiser
 
 SEEDS = (0, 1)
 CHECKS = ["validation.size=96", "validation.fire_images=1", "validation.problem=gaussian_blur", "validation.every=1e6"]
@@ -28,7 +28,7 @@ def main(images: str, weights: str, folder: str) -> None:
                 run = out / f"{name}-{seed}-{count}"
                 words = [*preset, *keys, *CHECKS, f"data={images}", f"steps={count}", f"seed={seed}", f"out={run}"]
                 times.append(fire_train("recipe=restormer_gauss", *words).seconds)
-                cells.append(f"{count:,}, {float(last_row(run / 'metrics.csv')['val_psnr']):.2f}, {times[-1]:.0f} s")
+                cells.append(f"{count:,}, {column(run / 'metrics.csv', 'val_psnr')[-1]:.2f}, {times[-1]:.0f} s")
             lines.append(f"| {name} | {seed} | {' | '.join(cells)} | {times[1] / times[0]:.2f} |")
     print("\n".join(lines))
 

@@ -3,8 +3,6 @@
 python -m benchmarks.wide DEMO_BUNDLE [SECTION ...]
 """
 
-import csv
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.commands import column, fire_train
 from benchmarks.stock import stock_network
 from fire_train import Rng, fire_hqs, load_bundle
 from fire_train.config.degradations import NoiseOptions
@@ -33,17 +32,7 @@ Lines = Iterator[tuple[str, str]]
 
 def command(*words: object, fails: bool = False) -> str:
     """The wall time and peak memory of one command."""
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "fire_train", *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    peak = 0
-    while process.poll() is None:
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        peak = int(status.partition("VmHWM:")[2].split()[0]) if "VmHWM" in status else peak
-        time.sleep(0.01)
-    assert bool(process.returncode) == fails, words
-    return f"{time.perf_counter() - started:.2f} s, {peak / 1e6:.1f} GB"
+    return "{:.2f} s, {:.1f} GB".format(*fire_train(*words, quiet=True, fails=fails))
 
 
 def milliseconds(call: Callable[..., Any], *arguments: Any) -> float:
@@ -53,10 +42,6 @@ def milliseconds(call: Callable[..., Any], *arguments: Any) -> float:
         call(*arguments)
         times.append(time.perf_counter() - started)
     return 1000 * median(times[1:])
-
-
-def column(path: Path, name: str) -> list[float]:
-    return [float(row[name]) for row in csv.DictReader(path.read_text().splitlines())]
 
 
 def photos(folder: Path, count: int, height: int, width: int) -> Path:

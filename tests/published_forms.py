@@ -20,7 +20,9 @@ import pytest
 import torch
 from torch import nn
 
+from fire_train.config.networks import LamaOptions
 from fire_train.published import PUBLISHED
+from fire_train.restorers.restorer import scratch_restorer
 
 
 def write_plain(tensors, path):
@@ -113,6 +115,10 @@ def small_network(name, seed=0):
 
 def small_weights(name, seed=0):
     return dict(small_network(name, seed).state_dict())
+
+
+def small_lama():
+    return scratch_restorer(LamaOptions(width=8, blocks=1), 0).tensors()
 
 
 def publish(folder, name, tensors=None):

@@ -1,5 +1,6 @@
 """Small inputs and command runners that many tests share."""
 
+import ast
 import csv
 import os
 import subprocess
@@ -125,3 +126,14 @@ def column(path, name):
 def same_weights(first, second):
     a, b = read_tensors(first), read_tensors(second)
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def imports():
+    """Each import in the package: its top-level owner, and the dotted name as a list."""
+    for path in (ROOT / "fire_train").rglob("*.py"):
+        owner = path.relative_to(ROOT / "fire_train").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield from ((owner, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((owner, alias.name.split(".")) for alias in node.names)

@@ -1,17 +1,20 @@
 import pytest
 import torch
-from published_forms import publish, serving, small_network, small_weights, write_params, write_plain, write_torchscript
+from published_forms import (
+    publish,
+    serving,
+    small_lama,
+    small_network,
+    small_weights,
+    write_params,
+    write_plain,
+    write_torchscript,
+)
 from support import TINY, batch, column, photo_folder, refusal, rows, run, same_weights
 from torch.testing import assert_close
 
 from fire_train.bundle import load_bundle
-from fire_train.config.networks import LamaOptions
-from fire_train.restorers.restorer import scratch_restorer
 from fire_train.seeds import Rng
-
-
-def small_lama():
-    return scratch_restorer(LamaOptions(width=8, blocks=1), 0).tensors()
 
 
 @pytest.fixture(scope="module")

@@ -1,47 +1,144 @@
-"""The manual's examples run, and its reference matches the schema."""
+"""The manual's examples and the notebooks run, and its reference matches the schema."""
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from statistics import fmean
 
+import nbclient
+import nbformat
+import numpy as np
 import pytest
-from support import ROOT, column, finish, refusal, rows, run, start, tiny_bundle
+from published_forms import publish, serving, small_lama, small_weights, write_plain, write_torchscript
+from support import (
+    ROOT,
+    TINY_NETWORK,
+    column,
+    finish,
+    photo_folder,
+    picture,
+    refusal,
+    rows,
+    run,
+    start,
+    tiny_bundle,
+    tiny_prior,
+)
 
-from fire_train.cli.help import keys_of
-from fire_train.config.evaluation import EvalConfig
+from fire_train.cli import VERBS
+from fire_train.cli.help import EXAMPLES, SCHEMAS, keys_of
 from fire_train.config.manifest import read_manifest
-from fire_train.config.training import TrainConfig
+from fire_train.images import write_image
 from fire_train.registry import DEGRADATIONS, NETWORKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ONE_CPU = ["devices=1", "accelerator=cpu"]
+SHORTER = {
+    "train": [*ONE_CPU, "steps=2", "patch_size=32", "batch_size=2", "logger=csv", "validate=false"],
+    "tune": [*ONE_CPU, "trials=2", "crops=1", "crop_size=32", "solver.iterations=2"],
+    "eval": [*ONE_CPU, "solver.iterations=2"],
+    "diagnose": [*ONE_CPU, "solver.iterations=1", "drift_iterations=2"],
+    "restore": [*ONE_CPU, "solver.iterations=2"],
+}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def commands():
-    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
     words = (shlex.split(line, comments=True) for line in lines if re.match(r"(\.venv/bin/)?fire-train ", line))
-    return [each[1:] for each in words if not {"--plugin", "inspect", "export", "recipes"} & set(each)]
+    return [each[1:] for each in words if "--plugin" not in each]
 
 
-@pytest.mark.parametrize("words", commands(), ids=lambda words: " ".join(words)[:50])
-def test_every_documented_command_is_accepted(words, tmp_path, monkeypatch):
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    """A working folder with every file that the examples name, and small networks where the published ones live."""
     monkeypatch.chdir(tmp_path)
-    run(*words, "--dry-run")
+    for folder in ("My Photos", "train", "photos", "more"):
+        photo_folder(tmp_path / folder, 2)
+    for folder in ("val", "test", "set3c"):
+        photo_folder(tmp_path / folder, 1)
+    for name in ("blurry.png", "scratched.png", "photo.png"):
+        write_image(tmp_path / name, picture(0))
+    write_image("mask.png", picture(1)[..., :1] > 0.3)
+    write_image("psf.png", np.eye(4))
+    np.save("levin_1.npy", np.eye(5))
+    for name in ("a.safetensors", "prior.safetensors", "runs/a/prior.safetensors"):
+        tiny_bundle(tmp_path / name)
+    write_plain(small_weights("drunet"), tmp_path / "dncnn.pth")
+    write_torchscript(small_lama(), tmp_path / "big-lama.pt")
+    for name in ("drunet", "scunet", "swinir_x2", "swinir_x3"):
+        publish(tmp_path / "hub", name)
+    publish(tmp_path / "hub", "big_lama", small_lama())
+    publish(tmp_path / "hub", "restormer", tiny_prior().restorer.tensors())
+    shutil.make_archive("hub/div2k", "zip", "train")
+    with serving(tmp_path / "hub") as server:
+        monkeypatch.setenv("FIRE_TRAIN_DIV2K_URL", f"{server.url}/div2k.zip")
+        yield tmp_path
 
 
-def test_every_key_is_documented():
-    recipes, evaluation = ((ROOT / "docs" / name).read_text() for name in ("recipes.md", "evaluation.md"))
-    assert [key for key, _ in keys_of(TrainConfig) if f"`{key}`" not in recipes] == []
-    assert [key for key, _ in keys_of(EvalConfig) if f"`{key}`" not in evaluation] == []
+def shortened(words):
+    """The command as documented, with keys after it that make it small."""
+    verb = "train" if "=" in words[0] else words[0]
+    sizes = {"width": 8, "blocks": 1} if "recipe=lama_random" in words else TINY_NETWORK
+    small = [
+        f"network.{key}={size}" for key, size in sizes.items() if verb == "train" and "recipe=unet_cpu" not in words
+    ]
+    return [*(words[: words.index(">")] if ">" in words else words), *SHORTER.get(verb, []), *small]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(page, desk):
+    for words in commands(page):
+        run(*shortened(words))
+    if page.name == "README.md":
+        assert "Tuned in 2 trials: mine, pnp mine, dpir mine" in (desk / "runs/table/table.tex").read_text()
+        assert (desk / "sharp.png").exists()
+
+
+def test_the_examples_in_the_help_run(desk, capsys):
+    for verb in VERBS:
+        run(verb, "--help")
+        assert f"Example: fire-train {EXAMPLES[verb]}" in capsys.readouterr().out
+        run(*shortened(shlex.split(EXAMPLES[verb])))
+
+
+def test_the_yaml_examples_run(desk):
+    (table,), (settings,) = (blocks(ROOT / "docs" / name, "yaml") for name in ("evaluation.md", "recipes.md"))
+    (desk / "table.yaml").write_text(table)
+    (desk / "mine.yaml").write_text(f"recipe: restormer_gauss\nout: runs/mine\n{settings}")
+    run(*shortened(["recipe=mine.yaml"]))
+    run(*shortened(["eval", "recipe=table.yaml", "images=test"]))
+    assert {row["method"] for row in rows(desk / "runs/table/results.csv") if row["psnr"]} == {"DPIR", "Mine", "Both"}
+
+
+@pytest.mark.parametrize(
+    ("verb", "page", "borrowed"),
+    [
+        ("train", "recipes.md", ()),
+        ("eval", "evaluation.md", ()),
+        ("diagnose", "evaluation.md", ()),
+        ("tune", "tuning.md", ("prior.", "problem.", "solver.")),
+        ("restore", "restoring.md", ("prior.", "solver.")),
+    ],
+)
+def test_the_key_reference_is_the_schemas(verb, page, borrowed):
+    text, keys = (ROOT / "docs" / page).read_text(), [key for key, _ in keys_of(SCHEMAS[verb])]
+    assert [key for key in keys if f"`{key}`" not in text and not key.startswith(borrowed)] == []
+    if verb != "diagnose":
+        table = re.search(r"\| key \| meaning \|\n.*?\n\n", text, re.DOTALL)[0]
+        listed = {key for line in table.splitlines() for key in re.findall(r"`(.*?)`", line.split("|")[1])}
+        assert listed <= set(keys)
+
+
+def test_every_network_and_degradation_is_documented():
+    lines = (ROOT / "docs/recipes.md").read_text().splitlines()
     for options in (*DEGRADATIONS.options.values(), *NETWORKS.options.values()):
-        line = next(
-            line for line in recipes.splitlines() if line.startswith(f"| `{options.model_fields['name'].default}`")
-        )
+        line = next(line for line in lines if line.startswith(f"| `{options.model_fields['name'].default}`"))
         assert all(f"`{key}`" in line for key in set(options.key_names()) - {"name", "noise", "boundary", "input"}), (
             line
         )
@@ -49,23 +146,39 @@ def test_every_key_is_documented():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())), (
-            page
-        )
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
+            assert (linked := page.parent / (target or page.name)).exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page, anchor)
 
 
-def test_the_api_example(tmp_path):
-    tiny_bundle(tmp_path / "prior.safetensors")
-    script = (
-        blocks(ROOT / "docs/extending.md", "python")[0]
-        + "assert restored.shape == x.shape and restored.isfinite().all()"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_the_api_examples(desk):
+    script = "".join(blocks(ROOT / "docs/extending.md", "python")[:3])
+    script += "assert restored.shape == x.shape and restored.isfinite().all() and rows[0].psnr > 10"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("1-fine-tune", "psnr(solved, truth) > psnr(problem.y, truth) + 1"),
+        ("2-fixed-points", "psnr(results['FiRe'], truth) > psnr(results['plug-and-play'], truth) + 5"),
+        ("3-ensembles", "psnr(results['both'], truth) > 25"),
+    ],
+)
+def test_a_notebook_runs_and_draws(name, claim, tmp_path):
+    folder = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks", ignore=shutil.ignore_patterns("runs"))
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    notebook = nbformat.read(folder / f"{name}.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(f"from showing import psnr\nassert {claim}"))
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 def test_the_plugin_example(tmp_path, capsys):
     page = ROOT / "docs/extending.md"
-    (tmp_path / "my.py").write_text(blocks(page, "python")[1])
+    (tmp_path / "my.py").write_text(blocks(page, "python")[-1])
     finish(start(*shlex.split(blocks(page, "sh")[0])[1:], "steps=30", "validation.size=32", cwd=tmp_path))
     losses = column(tmp_path / "runs/rows/metrics.csv", "loss")
     assert fmean(losses[-5:]) < fmean(losses[:5]) / 2

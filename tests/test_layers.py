@@ -1,9 +1,8 @@
-import ast
 import subprocess
 import sys
 
 import pytest
-from support import ROOT, tiny_bundle
+from support import imports, tiny_bundle
 
 LAYERS = [
     "errors files terminal downloads published registry config out_folder",
@@ -17,21 +16,11 @@ LAYERS = [
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 
 
-def imports():
-    for path in (ROOT / "fire_train").rglob("*.py"):
-        owner = path.relative_to(ROOT / "fire_train").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield from ((owner, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from ((owner, alias.name.split(".")) for alias in node.names)
-
-
 def test_imports_point_only_downwards():
     for owner, (package, *rest) in imports():
         if package == "fire_train" and rest[0] not in (owner, "__version__"):
             assert LEVEL[rest[0]] < LEVEL[owner] + (LEVEL[owner] != 2), (owner, rest)
-        if package in ("pytorch_lightning", "lightning_fabric", "wandb"):
+        if package in ("pytorch_lightning", "lightning_fabric", "wandb", "optuna"):
             assert LEVEL[owner] == 5, (owner, package)
         assert package != "torch" or LEVEL[owner] > 0, owner
 
@@ -41,6 +30,8 @@ def test_imports_point_only_downwards():
     [
         ["--help"],
         ["eval", "--help"],
+        ["tune", "--help"],
+        ["restore", "a.png", "prior=a", "problem=gaussian_blur"],
         ["recipes"],
         ["inspect", "BUNDLE"],
         ["recipe=lama_random", "stps=1"],

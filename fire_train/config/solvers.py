@@ -135,15 +135,14 @@ def fitted(solvers: dict[ProblemName, FireSettings], trained: DegradationOptions
 def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> dict[str, Any]:
     """The part of a recipe's narrowing that suits what was really trained, which the user may have changed.
 
-    A prior must never be asked to undo a kind or a strength of degradation that it has not seen.
+    A prior must never be asked to undo a kind or a strength of degradation that it has not seen, so `condition`
+    holds only where the kind that `name` gives was trained.
     """
-    if "condition" in keys:
-        if _Narrowed.check({"degradation": trained, "condition": keys["condition"]}, under).condition:
-            return {"condition": True, "noise": narrow(trained, keys, under).noise[1]}
-        keys = {key: keys[key] for key in keys if key != "condition"}
+    keys = dict(keys)
     name = keys.get("name", trained.name)
+    condition = _Narrowed.check({"degradation": trained, "condition": keys.pop("condition", False)}, under).condition
     if name not in (trained.name, *(part.name for part in trained.leaves())):
-        name, keys = trained.name, {key: keys[key] for key in keys if key == "noise"}
+        name, keys, condition = trained.name, {key: keys[key] for key in keys if key == "noise"}, False
     seen = narrow(trained, {"name": name})
     fitted: dict[str, Any] = {**keys, "name": name}
     for key in keys:
@@ -151,4 +150,6 @@ def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> di
             wanted = TypeAdapter(list[float]).validate_python(as_list(keys[key]))
             fitted[key] = [min(max(value, bounds[0]), bounds[1]) for value in (wanted[0], wanted[-1])]
     narrowed = narrow(trained, fitted, under).plain()
+    if condition:
+        return {"condition": True, "noise": narrowed["noise"][1]}
     return {key: narrowed.get(key, fitted[key]) for key in fitted}

@@ -23,7 +23,11 @@ lama:
   steps: 3000
   lr: 2e-3
 
-# The solver settings are those that benchmarks/recipe_settings.py found for each small network.
+unet:
+  network: {width: 32, blocks: [1, 2]}
+  lr: 3e-3
+
+# The solver settings are those that a search on BSDS500 images found for each small network.
 restormer_gauss:
   solvers:
     gaussian_blur: {lam: 14, gamma: 0.18, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 1.7], noise: 0.057}}
