@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from support import ROOT, TINY, batch, refusal, run, tiny_bundle, tiny_prior
+from support import ROOT, TINY, batch, refusal, rows, run, tiny_bundle, tiny_prior
 
 import fire_train
 from fire_train.bundle import load_bundle, read_tensors, save_bundle
@@ -99,10 +99,20 @@ def test_truncated_and_foreign_files(tmp_path, capsys):
     assert "No such file" in refusal(capsys, "inspect", tmp_path / "absent")
 
 
-@pytest.mark.parametrize("name", ["restormer", "lama", "imported"])
-def test_format_1_still_gives_its_output(name):
-    """The fixtures were written once, by the first release. Never write them again."""
-    pair = safetensors.torch.load_file(FIXTURES / "format-1/outputs.safetensors")
-    prior = load_bundle(FIXTURES / f"format-1/{name}.safetensors")
+@pytest.mark.parametrize(("version", "name"), [(1, "restormer"), (1, "lama"), (1, "imported"), (2, "unet")])
+def test_every_format_still_gives_its_output(version, name):
+    """Each fixture was written once, by the first release with its format. Never write one again."""
+    pair = safetensors.torch.load_file(FIXTURES / f"format-{version}/outputs.safetensors")
+    prior = load_bundle(FIXTURES / f"format-{version}/{name}.safetensors")
     torch.testing.assert_close(prior(pair["x"], Rng.of(0, [0])), pair[name], atol=1e-4, rtol=0)
     assert all(prior.narrowed(**settings.degradation) for settings in prior.solvers.values())
+
+
+def test_format_2_keeps_its_tuned_settings_and_knows_its_images(tmp_path):
+    bundle = FIXTURES / "format-2/unet.safetensors"
+    settings = load_bundle(bundle).settings("sr4")
+    assert (settings.lam, settings.gamma, settings.degradation) == (56, 0.7, {"condition": True, "noise": 0.0045})
+    photos = FIXTURES / "format-1/photos"
+    run("eval", f"prior={bundle}", f"images={photos}", "problem=sr4", "solver=dpir", f"out={tmp_path}")
+    assert sorted(row["seen"] for row in rows(tmp_path / "results.csv")) == [*["trained and tuned"] * 2, "tuned"]
+    assert "data_weight 7.08" in (tmp_path / "report.html").read_text()

@@ -144,6 +144,9 @@ def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> di
     if name not in (trained.name, *(part.name for part in trained.leaves())):
         name, keys, condition = trained.name, {key: keys[key] for key in keys if key == "noise"}, False
     seen = narrow(trained, {"name": name})
+    if condition and not any(seen.noise):  # a mixture whose parts each bring their own
+        lows, highs = zip(*(part.noise for part in seen.leaves()), strict=True)
+        seen = seen.model_copy(update={"noise": (min(lows), max(highs))})
     fitted: dict[str, Any] = {**keys, "name": name}
     for key in keys:
         if isinstance(bounds := getattr(seen, key, None), tuple):

@@ -8,10 +8,20 @@ from support import refusal, run
 
 from fire_train.config.layers import split_arguments
 from fire_train.config.recipes import eval_config, import_config, shipped_recipes, train_config
+from fire_train.config.training import TrainConfig
 
 
 def config(*words):
     return train_config(split_arguments(list(words)))
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+@pytest.mark.parametrize("keys", [[], ["preset=demo"], ["preset=fast"], ["degradation.noise=0.02"]])
+def test_a_runs_saved_settings_read_back_as_they_were(recipe, keys, tmp_path):
+    """Or else the run could not be resumed."""
+    saved = config(f"recipe={recipe}", *keys).plain()
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(saved))
+    assert TrainConfig.check(saved).plain() == config(f"recipe={tmp_path / 'config.yaml'}").plain() == saved
 
 
 @pytest.mark.parametrize(

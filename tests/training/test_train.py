@@ -119,12 +119,14 @@ def test_other_settings_or_data_are_refused_but_moved_data_is_not(words, photos,
     assert column(tmp_path / "run/metrics.csv", "step") == [1, 2, 3, 4]
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """The fixture was written once, by the first release. Never write it again."""
-    fixture = ROOT / "tests/fixtures/format-1"
+@pytest.mark.parametrize(("version", "columns"), [(1, ["loss"]), (2, ["loss", "val_psnr", "val_fire_psnr"])])
+def test_a_checkpoint_of_every_format_resumes(version, columns, tmp_path):
+    """Each fixture was written once, by the first release with its format. Never write one again."""
+    fixture, photos = ROOT / f"tests/fixtures/format-{version}", ROOT / "tests/fixtures/format-1/photos"
     out = shutil.copytree(fixture / "run", tmp_path / "run")
-    run(f"recipe={out / 'config.yaml'}", f"data={fixture / 'photos'}", f"out={out}", "steps=5")
-    assert column(out / "metrics.csv", "loss") == pytest.approx(column(fixture / "five-steps.csv", "loss"), rel=1e-4)
+    run(f"recipe={out / 'config.yaml'}", f"data={photos}", f"out={out}", "steps=5")
+    for name in columns:
+        assert column(out / "metrics.csv", name) == pytest.approx(column(fixture / "five-steps.csv", name), rel=1e-4)
 
 
 def poison(monkeypatch, calls):
