@@ -18,7 +18,8 @@ from scipy.signal import fftconvolve
 import fire_train as api
 from benchmarks.commands import fire_train
 from fire_train.degradations.kernel_files import read_kernels
-from fire_train.images import find_images, read_image, write_image
+from fire_train.image_sets import find_images
+from fire_train.images import read_image, write_image
 from fire_train.restorers import tiling
 
 EDGE = 16

@@ -131,7 +131,7 @@ def test_the_key_reference_is_the_schemas(verb, page, borrowed):
     assert [key for key in keys if f"`{key}`" not in text and not key.startswith(borrowed)] == []
     if verb != "diagnose":
         table = re.search(r"\| key \| meaning \|\n.*?\n\n", text, re.DOTALL)[0]
-        listed = {key for line in table.splitlines() for key in re.findall(r"`(.*?)`", line.split("|")[1])}
+        listed = {key for line in table.strip().splitlines() for key in re.findall(r"`(.*?)`", line.split("|")[1])}
         assert listed <= set(keys)
 
 
@@ -147,7 +147,8 @@ def test_every_network_and_degradation_is_documented():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
-            assert (linked := page.parent / (target or page.name)).exists(), (page, target)
+            linked = page.parent / (target or page.name)
+            assert linked.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page, anchor)

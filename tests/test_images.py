@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 from fire_train import images
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import find_cases
-from fire_train.images import encode_png, find_images, read_image, read_pixels, write_image
+from fire_train.image_sets import find_images
+from fire_train.images import encode_png, read_image, read_pixels, write_image
 
 NOISE = np.random.default_rng(0).random((9, 7, 4), dtype=np.float32)
 BYTES = (NOISE * 255).astype(np.uint8)

@@ -6,7 +6,7 @@ from support import imports, tiny_bundle
 
 LAYERS = [
     "errors files terminal downloads published registry config out_folder",
-    "seeds images sketches pictures physics problem checkpoints weights metrics devices",
+    "seeds levels images image_sets sketches pictures physics problem checkpoints weights metrics devices",
     "degradations restorers data",
     "prior",
     "bundle conversion solvers",

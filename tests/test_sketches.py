@@ -3,7 +3,8 @@ import numpy as np
 from PIL import Image
 from support import ROOT
 
-from fire_train.images import find_images, read_pixels
+from fire_train.image_sets import find_images
+from fire_train.images import read_pixels
 from fire_train.sketches import added, among, sketch
 
 

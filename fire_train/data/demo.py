@@ -12,7 +12,8 @@ from filelock import FileLock
 
 from fire_train.errors import FireTrainError
 from fire_train.files import cache_folder, shipped
-from fire_train.images import read_pixels, walk, write_image
+from fire_train.image_sets import walk
+from fire_train.images import read_pixels, write_image
 
 PHOTOS = shipped("data") / "photos"
 HELD_OUT = ("cat.png", "dogs.png", "fig.png", "peaks.png")

@@ -16,7 +16,7 @@ from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import MANIFEST, SHARD_FORMAT, Source, read_manifest, resolve
 from fire_train.errors import FireTrainError, some
 from fire_train.files import replacing, write_text
-from fire_train.images import walk
+from fire_train.image_sets import walk
 from fire_train.terminal import progress, say
 
 File = tuple[str, str]  # address and name

@@ -11,7 +11,8 @@ import numpy as np
 
 from fire_train.config.manifest import SKETCH_BYTES
 from fire_train.errors import FireTrainError, some
-from fire_train.images import BadImage, NamedImage, Span, central_crop, check_spans, decode, to_unit
+from fire_train.images import BadImage, NamedImage, central_crop, decode
+from fire_train.levels import Span, check_spans, to_unit
 from fire_train.sketches import sketch
 from fire_train.terminal import say
 

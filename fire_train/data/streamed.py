@@ -23,7 +23,7 @@ from fire_train.data.records import (
 from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
-from fire_train.images import Span, check_range, check_spans
+from fire_train.levels import Span, check_range, check_spans
 from fire_train.seeds import derive
 from fire_train.terminal import say
 

@@ -16,7 +16,9 @@ from fire_train.degradations.masks import MaskFile
 from fire_train.errors import FireTrainError, some
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.files import digest_of, write_text
-from fire_train.images import MAX_PIXELS, check_writable, is_gray, read_bytes, read_pixels, survey, to_unit, write_image
+from fire_train.image_sets import survey
+from fire_train.images import MAX_PIXELS, check_writable, is_gray, read_bytes, read_pixels, write_image
+from fire_train.levels import to_unit
 from fire_train.pictures import to_batch, to_picture
 from fire_train.restoration.noise import compression_noise, estimate_noise
 from fire_train.restoration.solving import for_real_images, solve_image
