@@ -11,10 +11,11 @@ from fire_train.cluster import Cluster, join_cluster
 from fire_train.config.evaluation import EvalConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, find_cases, plans_for
-from fire_train.evaluation.presentation import Study
+from fire_train.evaluation.details import details
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.evaluation.store import RowStore
+from fire_train.evaluation.study import Study
 from fire_train.files import digest_of, replacing, write_text
 from fire_train.images import read_image
 from fire_train.metrics import Lpips, Protocol
@@ -134,6 +135,6 @@ def _publish(study: Study, out: Path) -> None:
     study.write_results(out / "results.csv")
     write_text(out / "table.md", "\n".join(map(as_markdown, tables)))
     write_text(out / "table.tex", "\n".join(map(as_latex, tables)))
-    write_page(out / "report.html", f"Evaluation: {out.name}", "", [study.scores_section("Scores"), *study.details()])
+    write_page(out / "report.html", f"Evaluation: {out.name}", "", [study.scores_section("Scores"), *details(study)])
     print("\n".join(map(as_text, tables)))
     say(f"Results: {out / 'results.csv'}\nReport: {out / 'report.html'}")

@@ -14,8 +14,9 @@ from fire_train.config.problems import ProblemOptions
 from fire_train.config.training import TrainConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, plans_for
-from fire_train.evaluation.presentation import Study
+from fire_train.evaluation.details import details
 from fire_train.evaluation.scoring import Row, Scorer
+from fire_train.evaluation.study import Study
 from fire_train.images import NamedImage
 from fire_train.metrics import Protocol
 from fire_train.prior import Prior
@@ -66,7 +67,7 @@ def close_run(prior: Prior, config: TrainConfig, held_out: Sequence[NamedImage],
             study.scores_section("Inside FiRe-HQS, on held-out images"),
             *sections,
             *samples(prior, held_out, device),
-            *study.details(),
+            *details(study),
         ]
         if validation:
             say(

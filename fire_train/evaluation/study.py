@@ -1,4 +1,4 @@
-"""From rows to what people read: tables of means and differences, crops, curves and the protocol."""
+"""From rows to tables of means and differences, with the protocol that they follow."""
 
 import math
 from collections import defaultdict
@@ -12,21 +12,15 @@ import numpy as np
 
 from fire_train.config.problems import ProblemOptions
 from fire_train.config.solvers import SOLVER_KEYS
-from fire_train.degradations import build_degradation
 from fire_train.errors import some
-from fire_train.evaluation.cases import Case, measure, plans_for
+from fire_train.evaluation.cases import Case
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.images import central_crop
 from fire_train.metrics import LPIPS_SMALLEST, paired_interval
-from fire_train.pictures import to_picture
-from fire_train.reports.charts import line_chart
-from fire_train.reports.page import Gallery, Picture, Section
+from fire_train.reports.page import Section
 from fire_train.reports.tables import Best, Table, write_csv
 from fire_train.sketches import among
 from fire_train.solvers.methods import Method
 
-SHOWN_IMAGES = 3
-CROP = 128
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
 
 
@@ -189,76 +183,8 @@ class Study:
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
         gray = "Gray images are measured and scored in one channel." * any(case.gray for case in self.cases)
-        return " ".join(
-            filter(
-                None,
-                [
-                    count,
-                    self.scorer.protocol.describe(),
-                    gray,
-                    lpips,
-                    networks,
-                    f"Problems: {problems}.",
-                    self.paper_note,
-                ],
-            )
-        )
+        scoring = [self.scorer.protocol.describe(), gray, lpips]
+        return " ".join(filter(None, [count, *scoring, networks, f"Problems: {problems}.", self.paper_note]))
 
     def scores_section(self, title: str) -> Section:
         return Section(title, tables=self.tables())
-
-    def details(self) -> list[Section]:
-        ran = [method for method in self.methods if not method.missing]
-        settings = [
-            [plan.label, plan.problem.name + " in gray" * plan.gray, plan.describe()]
-            for plan, _ in plans_for(ran, self.problems, self.cases)
-        ]
-        charts = [
-            line_chart(p.name, "iteration", "PSNR (dB)", lines)
-            for p in self.problems
-            if (lines := self._curves(p.name))
-        ]
-        galleries = [
-            self._gallery(case, problem, ran) for problem in self.problems for case in self.cases[:SHOWN_IMAGES]
-        ]
-        return [
-            Section(
-                "Side by side",
-                [f"The central {CROP} pixels of the first images. Scores are of the whole image."],
-                galleries=galleries,
-            ),
-            *([Section("Convergence", charts=charts)] if charts else []),
-            Section(
-                "Solver settings",
-                tables=[Table([("", "method"), ("", "problem"), ("", "settings")], settings, numeric=False)],
-            ),
-        ]
-
-    def _curves(self, problem: str) -> dict[str, tuple[list[float], list[float]]]:
-        curves = {
-            m.label: [fmean(at) for at in zip(*(row.curve for row in self.cells[m.label, problem]), strict=True)]
-            for m in self.methods
-        }
-        return {label: (list(range(1, len(curve) + 1)), curve) for label, curve in curves.items() if len(curve) > 1}
-
-    def _gallery(self, case: Case, problem: ProblemOptions, methods: Sequence[Method]) -> Gallery:
-        truth, measured, _ = measure(
-            [case], build_degradation(problem.degradation()), self.seeds[0], self.scorer.device
-        )
-        rows = [next(row for row in self.cells[m.label, problem.name] if row.image == case.name) for m in methods]
-        pictures = [
-            Picture(to_picture(truth[0]), "truth"),
-            Picture(
-                to_picture(measured.as_image(truth)[0]),
-                "degraded input",
-                f"{rows[0].input_psnr:.2f} dB" if rows else "",
-            ),
-            *(
-                Picture(self.picture(row), row.method, f"{row.psnr:.2f} dB" if row.status == "ok" else row.status)
-                for row in rows
-            ),
-        ]
-        return Gallery(
-            f"{problem.name}: {case.name}",
-            [picture._replace(pixels=central_crop(picture.pixels, CROP)) for picture in pictures],
-        )
