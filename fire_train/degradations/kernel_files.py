@@ -1,18 +1,24 @@
 """Reading a user's blur kernels."""
 
-import warnings
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from fire_train.config.degradations import MAX_KERNEL_SIZE, DegradationOptions, KernelsOptions, MixtureOptions
+from fire_train.degradations.kernel_text import text_matrix
 from fire_train.errors import FireTrainError, some
 from fire_train.images import read_pixels
+from fire_train.terminal import say
 
 MAX_FILE_BYTES = 32_000_000
 TEXT = (".txt", ".csv", ".tsv", ".dat", ".dlm")
 SUFFIXES = (".npy", ".mat", *TEXT, ".png", ".tif", ".tiff", ".bmp", ".pgm", ".jpg", ".jpeg")
+SMALLEST_MEASURED = 9  # a smaller kernel has no room for a background around it
+LEAST_BACKGROUND = 0.01  # of the sum
+
+_say_once = cache(say)
 
 
 def with_kernel_values(options: DegradationOptions) -> DegradationOptions:
@@ -55,13 +61,36 @@ def read_kernels(path: Path) -> Iterator[np.ndarray]:
             raise FireTrainError(
                 f"The kernel in {path} must be finite and have a positive sum, but its sum is {kernel.sum():g}."
             )
+        level = _background(kernel)
+        if LEAST_BACKGROUND < (share := level * kernel.size / kernel.sum()) < 1:
+            _say_once(f"{path.name}: an even background, {share:.0%} of the kernel's sum, is taken off.")
+            kernel = kernel - level
         yield kernel / kernel.sum()
+
+
+def _background(kernel: np.ndarray) -> float:
+    """The level that a measured point stands on, such as a camera's offset, or 0.
+
+    A blur's own tail falls from the middle of an edge to the corners, or has dark rings, and a background does
+    neither. The highest and lowest patches are ignored, since a motion path may end in one.
+    """
+    if min(kernel.shape) < SMALLEST_MEASURED:
+        return 0.0
+    depth = max(2, min(kernel.shape) // 8)
+    rows, columns = (
+        (slice(depth), slice(side // 2 - depth, side // 2 + depth), slice(-depth, None)) for side in kernel.shape
+    )
+    patches = np.array([[kernel[row, column].mean() for column in columns] for row in rows])
+    corners, middles = np.sort(patches[::2, ::2].flat), np.sort(patches.flat[1::2])
+    level, fall = float(np.median([*corners, *middles])), abs(middles[2] - corners[1])
+    even = fall < min(0.3 * level, 0.1 * (kernel.max() - level)) and np.quantile(kernel, 0.05) > 0.4 * level
+    return level if even else 0.0
 
 
 def _arrays(path: Path) -> list[np.ndarray]:
     suffix = path.suffix.lower()
     if suffix in TEXT:
-        return [_text_matrix(path.read_text("utf-8-sig"))]
+        return [text_matrix(path.read_bytes())]
     if suffix == ".npy":
         return _unstack(np.load(path, mmap_mode="r"))
     if suffix != ".mat":
@@ -86,17 +115,3 @@ def _unstack(array: np.ndarray) -> list[np.ndarray]:
             f"its shape {array.shape} does not show which axis counts the kernels. Save one kernel per file"
         )
     return list(array if second == third else np.moveaxis(array, 2, 0))
-
-
-def _text_matrix(text: str) -> np.ndarray:
-    """Numbers between spaces, tabs, commas or semicolons. Beside tabs or semicolons, a comma is a decimal point."""
-    lines = [line.strip(" \t,;") for line in text.splitlines() if not line.startswith(("# ", "% "))]
-    delimiter = next((mark for mark in ";\t," if any(mark in line for line in lines)), None)
-    with warnings.catch_warnings(action="ignore"):
-        return np.loadtxt(
-            [line if delimiter == "," else line.replace(",", ".") for line in lines],
-            delimiter=delimiter,
-            comments=None,  # a spreadsheet's #N/A must be an error
-            quotechar='"',
-            ndmin=2,
-        )
