@@ -13,6 +13,7 @@ from fire_train import images
 from fire_train.config import recipes
 from fire_train.config.problems import STANDARD_NOISE, ProblemName, ProblemOptions
 from fire_train.evaluation.scoring import Row
+from fire_train.levels import Span, check_spans, to_unit
 from fire_train.pictures import to_batch, to_picture
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
@@ -66,7 +67,9 @@ def solve(problem: InverseProblem, priors: Prior | Sequence[Prior], like: Proble
 
 def read_image(path: str | Path, white_level: float | None = None) -> Tensor:
     """(1, 3, H, W), or (1, 1, H, W) for gray, in [0, 1]."""
-    pixels = images.read_image(path, white_level)
+    stored = images.read_pixels(path)
+    check_spans([Span.of(str(path), stored)] if stored.itemsize > 1 else [], white_level)
+    pixels = to_unit(stored, white_level)
     return to_batch([pixels[..., :1] if images.is_gray(pixels) else pixels])
 
 

@@ -9,7 +9,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fire_train.config.manifest import MAX_HEADER_BYTES, METADATA_KEY, OPTIMIZER_PREFIX, Manifest, read_manifest
+from fire_train.config.manifest import (
+    MAX_HEADER_BYTES,
+    METADATA_KEY,
+    OPTIMIZER_PREFIX,
+    Manifest,
+    bundle_in,
+    read_manifest,
+)
 from fire_train.degradations import build_degradation
 from fire_train.errors import FireTrainError
 from fire_train.files import replacing
@@ -46,8 +53,8 @@ def read_tensors(path: Path, optimizer: bool = False) -> dict[str, Tensor]:
 
 
 def load_bundle(path: Path | str, device: torch.device | str = "cpu", precision: str = "fp32") -> Prior:
-    """The prior in a bundle or checkpoint, frozen. `precision="auto"` is the command line's fast path."""
-    path = Path(path).expanduser()
+    """The prior in a bundle, checkpoint or run's folder, frozen. `precision="auto"` is the command line's fast path."""
+    path = bundle_in(Path(path).expanduser())
     manifest = read_manifest(path)
     restorer = loaded_restorer(manifest.network, read_tensors(path), str(path))
     prior = Prior(

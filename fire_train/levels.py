@@ -67,8 +67,8 @@ def check_spans(spans: Sequence[Span], white_level: float | None) -> None:
             advice = f"white_level={white_level:g} applies to 16-bit and float files alike: bring them to one scale."
         dark = [span for span in group if span.high < ceiling]
         if len(dark) > len(group) / 2:
+            which = f"{len(dark):,} of {len(group):,} {kind} images reach" if group[1:] else f"A {kind} image reaches"
             raise FireTrainError(
-                f"{len(dark):,} of {len(group):,} {kind} images reach only {max(span.high for span in dark):g} of "
-                f"{white_of(depth, white_level):g}, so they would be near-black: {some(span.name for span in dark)}.\n"
-                + advice
+                f"{which} only {max(span.high for span in dark):g} of {white_of(depth, white_level):g}, "
+                f"which is near-black: {some(span.name for span in dark)}.\n{advice}"
             )

@@ -70,8 +70,8 @@ class Protocol:
             x = (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
         return x
 
-    def describe(self) -> str:
-        channels = "the BT.601 luma of RGB" if self.y_channel else "RGB"
+    def describe(self, gray: bool = False) -> str:
+        channels = "the BT.601 luma of RGB" if self.y_channel else "gray values" if gray else "RGB"
         clamping = "clamped to [0, 1]" if self.clamp else "without clamping"
         region = f"leaving out a {self.border}-pixel border" if self.border else "over the whole image"
         return f"PSNR and SSIM are taken per image on {channels} {clamping}, {region}, then averaged."

@@ -14,7 +14,7 @@ from fire_train.degradations import Degradation, Measured, Undegraded, build_deg
 from fire_train.devices import uses_bf16
 from fire_train.errors import FireTrainError, nearest
 from fire_train.pictures import as_rgb
-from fire_train.problem import InverseProblem
+from fire_train.problem import InverseProblem, noise_in_rgb
 from fire_train.restorers.restorer import Restorer
 from fire_train.seeds import Rng
 
@@ -67,12 +67,13 @@ class Prior(nn.Module):
         check_pair(self.restorer.options, options)
         return self._with(build_degradation(options))
 
-    def settings(self, problem: ProblemName, noise: float = STANDARD_NOISE) -> FireSettings:
+    def settings(self, problem: ProblemName, noise: float = STANDARD_NOISE, gray: bool = False) -> FireSettings:
         """The FiRe settings for `problem` at this noise: those that `tune` found, or else the recipe's."""
         if problem not in get_args(ProblemName):
             raise FireTrainError(
                 f"There is no problem {problem}. Did you mean {nearest(problem, get_args(ProblemName))}?"
             )
+        noise = noise_in_rgb(noise, gray)
         if tuned := self.tuned_for(problem, "fire", []):
             return FireSettings.check(at_noise(tuned.settings(), noise, tuned.noise))
         own = next((self.solvers[name] for name in _lenders(problem) if name in self.solvers), FireSettings.check({}))

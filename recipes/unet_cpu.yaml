@@ -18,7 +18,7 @@ steps: 32_000
 optimizer: muon
 lr: 1.2e-3
 schedule: decay
-validation: {images: 12, every: 4000}
+validation: {images: 12}
 
 # How the bundle is used in FiRe: what `fire-train tune` found on BSDS500 images.
 solvers:

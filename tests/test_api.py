@@ -32,6 +32,18 @@ def test_images_keep_their_channels_and_depth(tmp_path):
     x = batch(1)[:, :1]
     fire_train.write_image(tmp_path / "a.png", x, bits=16, white_level=4095)
     torch.testing.assert_close(fire_train.read_image(tmp_path / "a.png", white_level=4095), x, atol=0.51 / 4095, rtol=0)
+    with pytest.raises(fire_train.FireTrainError, match="white_level=4095"):
+        fire_train.read_image(tmp_path / "a.png")
+
+
+def test_the_stored_settings_by_hand_are_what_solve_uses_in_gray(learnt):
+    x, prior = batch(1, 32, 32)[:, :1], fire_train.load_bundle(learnt)
+    problem = fire_train.InverseProblem(x, deepinv.physics.Inpainting(x.shape[1:], mask=torch.ones(1, 32, 32)), 0.02)
+    own = prior.settings("gaussian_blur", noise=0.02, gray=True)
+    keys = own.model_dump(include={"lam", "iterations", "average", "shift"})
+    rng = fire_train.Rng.of(0, range(1), x.device)
+    *_, step = fire_train.fire_hqs(problem, [prior.narrowed(**own.degradation)], gammas=[own.gamma], rng=rng, **keys)
+    torch.testing.assert_close(getattr(step, own.output), fire_train.solve(problem, prior, "gaussian_blur"))
 
 
 def test_a_gray_image_is_measured_once_and_not_three_times(tmp_path):

@@ -8,7 +8,7 @@ from fire_train.config import recipes
 from fire_train.config.fields import Options
 from fire_train.config.files import ExportConfig, PackConfig
 from fire_train.config.layers import overlay, split_arguments, write_yaml
-from fire_train.config.manifest import read_manifest, stored_values
+from fire_train.config.manifest import bundle_in, read_manifest, stored_values
 from fire_train.errors import FireTrainError, nearest
 from fire_train.terminal import say
 
@@ -89,7 +89,7 @@ def run_import(words: list[str], dry_run: bool) -> None:
 def run_export(words: list[str], dry_run: bool) -> None:
     (bundle,), keys = _paths_and_keys(words, "export", "one bundle")
     config = ExportConfig.check(overlay({}, keys))
-    read_manifest(bundle)
+    read_manifest(bundle := bundle_in(bundle))
     _refuse_to_overwrite(config.out)
     if not _printed(config, dry_run):
         from fire_train.bundle import read_tensors
@@ -114,7 +114,7 @@ def run_inspect(words: list[str], dry_run: bool) -> None:
     (bundle,), keys = _paths_and_keys(words, "inspect", "one bundle")
     if keys:
         raise FireTrainError(f"`fire-train inspect` takes no keys, but found {', '.join(keys)}.")
-    manifest = read_manifest(bundle)
+    manifest = read_manifest(bundle := bundle_in(bundle))
     network = {**manifest.network.plain(), "values": stored_values(bundle)}
     shown = {"network": network, "degradation": manifest.degradation.shown(), "provenance": manifest.provenance.shown()}
     print(write_yaml({**manifest.plain(), **shown}), end="")

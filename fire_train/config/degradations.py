@@ -56,7 +56,8 @@ class DegradationOptions(Options):
     def shown(self) -> dict[str, Any]:
         """The keys as other people may see them: no folders, and a count in place of kernels' values."""
         keys = {key: _shown(value) for key, value in self if value not in (None, [], (0, 0))}
-        return {**keys, "values": f"{len(keys['values'])} kernels"} if "values" in keys else keys
+        count = len(keys.get("values", []))
+        return {**keys, "values": f"{count} kernel{'s' * (count > 1)}"} if count else keys
 
     def describe(self) -> str:
         return _describe(self.shown())
@@ -146,7 +147,7 @@ class KernelsOptions(ConvolutionOptions):
     @model_validator(mode="after")
     def _usable(self) -> Self:
         if not self.kernel and not self.values:
-            raise ValueError("name the kernels with kernel=FILE")
+            raise ValueError("name the kernels with degradation.kernel=FILE")
         if sum(len(row) for rows in self.values for row in rows) > MAX_KERNEL_VALUES:
             raise ValueError(f"the kernels hold more than {MAX_KERNEL_VALUES:,} values in all")
         for rows in self.values:

@@ -2,9 +2,10 @@
 
 import csv
 import os
+from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -90,10 +91,17 @@ class Options(BaseModel):
         values = cls.rearrange(values)
         for key in values:
             if key not in keys:
-                raise PydanticCustomError(
-                    "unknown_key", "unknown key", {"key": key, "near": nearest(key, keys), "keys": keys}
-                )
+                near = next(cls._below(key), None) or nearest(key, keys)
+                raise PydanticCustomError("unknown_key", "unknown key", {"key": key, "near": near, "keys": keys})
         return values
+
+    @classmethod
+    def _below(cls, key: str) -> Iterator[str]:
+        """The dotted keys, one level down, that end in `key`."""
+        for name, field in cls.model_fields.items():
+            group = (*get_args(field.annotation), field.annotation)[0]
+            if isinstance(group, type) and issubclass(group, Options) and key in group.key_names():
+                yield f"{name}.{key}"
 
     @classmethod
     def check(cls, values: Any, under: str = "") -> Self:
@@ -128,4 +136,6 @@ def _explain(fault: ErrorDetails, under: str) -> str:
         if fault["type"] == "model_type"
         else fault["msg"].replace("Input should be", "expected")
     )
-    return f"{key}: {expected}, but found {fault['input']!r:.80}."
+    in_counts = path[-1:] == ["noise"] and fault["type"] == "less_than_equal"
+    advice = " White is 1: divide by its value in your files, such as 255 or 4095." * in_counts
+    return f"{key}: {expected}, but found {fault['input']!r:.80}.{advice}"

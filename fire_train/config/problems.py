@@ -1,6 +1,7 @@
 """The benchmark problems. Each is a degradation with fixed parameters."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
@@ -39,6 +40,21 @@ class ProblemOptions(Options):
     def degradation(self) -> degradations.DegradationOptions:
         kind, keys = self._operator()
         return kind.check({**keys, "noise": self.noise}, under="problem")
+
+    def describe(self) -> str:
+        """For a caption."""
+        keys = self._operator()[1]
+        if self.name == "gaussian_blur":
+            operator = f"a Gaussian of width {keys['sigma']:g}, {keys['size']}x{keys['size']}"
+        elif self.name == "motion_blur":
+            operator = f"the kernel {self.kernel.name}" if self.kernel else "the generated default kernel"
+        elif "factor" in keys:
+            operator = f"{keys['factor']}-fold bicubic reduction"
+        elif "p" in keys:
+            operator = f"{100 * keys['p']:g}% of the pixels lost at random"
+        else:
+            operator = f"the mask {Path(keys['file']).name}" if keys else "brush strokes"
+        return f"{self.name} is {operator}, with noise {self.noise:g}"
 
     def _operator(self) -> tuple[type[degradations.DegradationOptions], dict[str, Any]]:
         if self.name == "gaussian_blur":

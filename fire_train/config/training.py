@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from fire_train.config.degradations import AnyDegradation, check_pair
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
 from fire_train.config.networks import AnyNetwork
-from fire_train.config.problems import FOUR_PROBLEMS, ProblemName
+from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions
 from fire_train.config.solvers import FireSettings, fitted
 from fire_train.published import PUBLISHED
 
@@ -112,6 +112,13 @@ class TrainConfig(MachineOptions):
                 f"batch_size={self.batch_size} is shared among all devices, so it cannot feed {self.devices}"
             )
         return self
+
+    def problems(self) -> list[ProblemOptions]:
+        """Those of the FiRe runs. A run on the user's own kernels is proved on them."""
+        kernels = [str(source) for part in self.degradation.leaves() for source in getattr(part, "kernel", [])]
+        own = {"motion_blur": {"kernel": kernels[0]}} if kernels else {}
+        names = dict.fromkeys(self.validation.problem)
+        return [ProblemOptions.check({"name": name, **own.get(name, {})}) for name in names]
 
     def shareable(self) -> dict[str, Any]:
         """For pages and dashboards that other people see: a URL or command can hold a secret, and a path a name."""

@@ -134,7 +134,7 @@ def _publish(study: Study, out: Path) -> None:
     tables = study.tables()
     study.write_results(out / "results.csv")
     write_text(out / "table.md", "\n".join(map(as_markdown, tables)))
-    write_text(out / "table.tex", "\n".join(map(as_latex, tables)))
+    write_text(out / "table.tex", "\n".join(map(as_latex, tables, (out.name, f"{out.name}-differences"))))
     write_page(out / "report.html", f"Evaluation: {out.name}", "", [study.scores_section("Scores"), *details(study)])
     print("\n".join(map(as_text, tables)))
     say(f"Results: {out / 'results.csv'}\nReport: {out / 'report.html'}")

@@ -34,6 +34,7 @@ class Row:
     input_psnr: float = math.nan
     seconds: float = math.nan
     curve: list[float] = field(default_factory=list)
+    input_ssim: float = math.nan
 
     @property
     def identity(self) -> tuple[str, str, str, int]:
@@ -80,7 +81,8 @@ class Scorer:
         scores = {"psnr": psnr(prepare(result), target), "ssim": ssim(prepare(result), target)}
         if self.lpips:
             scores["lpips"] = self.lpips(result, truth)
-        before = psnr(prepare(problem.as_image(truth)), target).tolist()
+        degraded = prepare(problem.as_image(truth))
+        before, similarity = psnr(degraded, target).tolist(), ssim(degraded, target).tolist()
         for n, case in enumerate(cases):
             outcome = {name: values[n].item() for name, values in scores.items()} if sane[n] else {"status": "diverged"}
             row = Row(
@@ -89,6 +91,7 @@ class Scorer:
                 plan.label,
                 seed,
                 input_psnr=before[n],
+                input_ssim=similarity[n],
                 seconds=seconds,
                 curve=curves[n],
                 **outcome,

@@ -24,6 +24,10 @@ from fire_train.solvers.methods import Method
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
 
 
+def _figure(value: float, metric: str) -> str:
+    return "n/a" if math.isnan(value) else f"{value:.{DIGITS[metric]}f}"
+
+
 @dataclass(frozen=True)
 class Study:
     cases: Sequence[Case]
@@ -89,6 +93,16 @@ class Study:
     def _marked(self, method: str) -> str:
         return f"{method} *" if self.seen.get(method) else method
 
+    def _solvers(self) -> list[str]:
+        """What the labels leave unsaid, where solvers are compared."""
+        solvers = {method.label: method.options.solver.name for method in self.methods}
+        meanings = {"fire": "FiRe-HQS", "none": "the solvers' starting image", "direct": "one pass of the network"}
+        return [
+            f"{label}: {meanings[name]}."
+            for label, name in solvers.items()
+            if name in meanings and len(set(solvers.values())) > 1 and "fire" not in label.lower()
+        ]
+
     def _fairness(self) -> list[str]:
         """What a reader must know before comparing rows: which saw these images, and which had a search."""
         notes = [
@@ -127,12 +141,12 @@ class Study:
         ]
         if ran := [method.label for method in self.methods if not method.missing]:
             inputs = (
-                f"{self.mean(ran[0], problem, 'input_psnr'):.2f}" if metric == "psnr" else ""
+                _figure(self.mean(ran[0], problem, f"input_{metric}"), metric) if metric in ("psnr", "ssim") else ""
                 for problem, metric in columns
             )
             rows.insert(0, ["degraded input", *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
-        notes += self._fairness()
+        notes += [*self._solvers(), *self._fairness()]
         if small := [
             case.name for case in self.cases if min(case.size) < (LPIPS_SMALLEST if self.scorer.lpips else 11)
         ]:
@@ -148,7 +162,7 @@ class Study:
             return "" if metric != "psnr" else "missing" if method.missing else f"diverged {failed}/{len(rows)}"
         value = self.mean(method.label, problem, metric)
         rivals = [mean for other in self.methods if not math.isnan(mean := self.mean(other.label, problem, metric))]
-        text = "n/a" if math.isnan(value) else f"{value:.{DIGITS[metric]}f}"
+        text = _figure(value, metric)
         return Best(text) if len(rivals) > 1 and value == (min if metric == "lpips" else max)(rivals) else text
 
     def differences_table(self) -> Table:
@@ -178,13 +192,15 @@ class Study:
     def protocol(self) -> str:
         seeds = f"seed{'s' * (len(self.seeds) != 1)} {', '.join(map(str, self.seeds))}"
         count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, {seeds}."
-        problems = "; ".join(f"{problem.name}: {problem.degradation().describe()}" for problem in self.problems)
+        problems = "; ".join(problem.describe() for problem in self.problems)
+        wraps = " Blurs wrap around the border." * any(problem.name != "inpainting" for problem in self.problems)
         precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.priors if prior}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
-        gray = "Gray images are measured and scored in one channel." * any(case.gray for case in self.cases)
-        scoring = [self.scorer.protocol.describe(), gray, lpips]
-        return " ".join(filter(None, [count, *scoring, networks, f"Problems: {problems}.", self.paper_note]))
+        grays = {case.gray for case in self.cases}
+        mixed = "Gray images are measured and scored in one channel." * (len(grays) > 1)
+        scoring = [self.scorer.protocol.describe(gray=all(grays)), mixed, lpips]
+        return " ".join(filter(None, [count, *scoring, networks, f"Problems: {problems}.{wraps}", self.paper_note]))
 
     def scores_section(self, title: str) -> Section:
         return Section(title, tables=self.tables())

@@ -51,6 +51,7 @@ def line_chart(
             for n, (x, y) in enumerate(lines.values())
         ]
         axes.grid(alpha=0.25)
+        axes.locator_params("x", integer=all(isinstance(at, int) for x, _ in lines.values() for at in x), nbins=6)
         if from_zero:
             axes.set_ylim(bottom=0)
         if len(lines) > 1:

@@ -75,11 +75,14 @@ def as_markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escape(_one_line(table.legend))}\n"
 
 
-def as_latex(table: Table) -> str:
-    """It needs no package."""
+def as_latex(table: Table, name: str) -> str:
+    """It needs no package. Its label is `tab:` and the plain letters of `name`."""
 
     def escape(text: str) -> str:
         return text.translate(str.maketrans(LATEX))
+
+    def figures(text: str) -> str:
+        return re.sub(r"-(?=\d)", "$-$", escape(text))
 
     def line(cells: Iterable[str]) -> str:
         return "    " + " & ".join(cells) + r" \\"
@@ -94,10 +97,11 @@ def as_latex(table: Table) -> str:
             *([line(groups)] if groups else []),
             line(escape(heading) for _, heading in table.columns),
             r"    \hline",
-            *(line(_cells(row, escape, r"\textbf{%s}")) for row in table.rows),
+            *(line([*_cells(row[:1], escape, "%s"), *_cells(row[1:], figures, r"\textbf{%s}")]) for row in table.rows),
             r"    \hline",
             r"  \end{tabular}",
             rf"  \caption{{{escape(_one_line(table.legend))}}}",
+            rf"  \label{{tab:{re.sub('[^A-Za-z0-9]+', '-', name)}}}",
             "\\end{table*}\n",
         ]
     )

@@ -86,7 +86,9 @@ class Plan:
         return digest_of([__version__, plugin_digests, self.solver, self.settings, priors, problem])
 
     def describe(self) -> str:
-        keys = (f"{key} {_text(value)}" for key, value in self.settings.items() if value != [])
+        keys = (
+            f"{key.replace('gammas', 'gamma')} {_text(value)}" for key, value in self.settings.items() if value != []
+        )
         degradations = [prior.degradation.options.describe() for prior in self.priors if self.solver in DEGRADING]
         return "; ".join([", ".join([self.solver, *keys]), *degradations])
 
@@ -112,12 +114,13 @@ class Method:
         return cls(label, MethodOptions.check({"prior": ["identity"] * len(priors)}), priors)
 
     def plan(self, problem: ProblemOptions, gray: bool = False) -> Plan:
+        degradation = build_degradation(problem.degradation())
         try:
-            return self._plan(problem, gray)
+            return self._plan(problem, gray, degradation)
         except FireTrainError as error:
             raise FireTrainError(f"{self.label} on {problem.name}: {error}") from error
 
-    def _plan(self, problem: ProblemOptions, gray: bool) -> Plan:
+    def _plan(self, problem: ProblemOptions, gray: bool, degradation: Degradation) -> Plan:
         solver, special = self.options.solver.name, self.options.per_problem.get(problem.name)
         asked = {**self.options.solver.plain(), **(special.plain() if special else {})}
         asked = {key: asked[key] for key in SOLVER_KEYS[solver] if key in asked}
@@ -136,7 +139,6 @@ class Method:
             _narrowed(prior, keys["degradation"], self.options.prior[n])
             for (n, prior), keys in zip(real.items(), own, strict=True)
         ]
-        degradation = build_degradation(problem.degradation())
         _check(solver, priors, degradation)
 
         usual = own[0] if own else IDENTITY.plain()
@@ -204,6 +206,12 @@ def _check(solver: str, priors: Sequence[Prior], measured: Degradation) -> None:
         if solver in ("dpir", "diffpir") and network.side_input != "noise_level":
             raise FireTrainError(
                 f"solver={solver} needs a denoiser that is told the noise level, such as prior=drunet."
+            )
+        denoises = network.input != "inverse" or any(part.name == "noise" for part in degradation.leaves())
+        if solver in ("dpir", "diffpir") and not denoises:
+            raise FireTrainError(
+                f"solver={solver} needs a denoiser, but this network was never trained on noise alone. "
+                "Leave it out, or train on a mixture that has `noise`, as recipe=unet_cpu does."
             )
         if solver == "pnp" and (network.side_input == "mask" or network.upscale > 1):
             raise FireTrainError(

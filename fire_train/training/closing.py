@@ -10,7 +10,6 @@ import torch
 from fire_train.bundle import load_bundle, read_tensors, save_bundle
 from fire_train.config.layers import write_yaml
 from fire_train.config.manifest import BUNDLE, is_bundle
-from fire_train.config.problems import ProblemOptions
 from fire_train.config.training import TrainConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, plans_for
@@ -95,7 +94,7 @@ def _before(prior: Prior, config: TrainConfig, device: torch.device) -> list[Met
 
 def _prove(prior: Prior, config: TrainConfig, images: Sequence[NamedImage], device: torch.device) -> Study:
     cases = [Case.of(image) for image in images]
-    problems = [ProblemOptions.check(name) for name in dict.fromkeys(config.validation.problem)]
+    problems = config.problems()
     before = _before(prior, config, device)
     methods = [Method.fire("identity", [None]), *before, Method.fire("this prior", [prior])]
     ran = [method for method in methods if not method.missing]

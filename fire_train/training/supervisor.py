@@ -120,7 +120,9 @@ class Supervisor(Callback):
         scores = validate(prior, self.held_out, *place)
         self._show_panels(step)
         if self.config.keep == "best":
-            scores[FIRE_SCORE] = score_as_prior(prior, self.held_out[: options.fire_images], options.problem, *place)
+            scores[FIRE_SCORE] = score_as_prior(
+                prior, self.held_out[: options.fire_images], self.config.problems(), *place
+            )
             if self.history and scores[FIRE_SCORE] > self.best_score:
                 self.best_score = scores[FIRE_SCORE]
                 provenance = prior.provenance.model_copy(update={"steps": step, "kept_step": step})

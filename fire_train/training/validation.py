@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, distributed
 
-from fire_train.config.problems import ProblemName, ProblemOptions
+from fire_train.config.problems import ProblemOptions
 from fire_train.evaluation.cases import Case, measure, plans_for
 from fire_train.images import NamedImage, central_crop
 from fire_train.metrics import HIGHEST_PSNR, psnr, ssim
@@ -49,14 +49,14 @@ def validate(
 def score_as_prior(
     prior: Prior,
     images: Sequence[NamedImage],
-    names: Sequence[ProblemName],
+    problems: Sequence[ProblemOptions],
     device: torch.device,
     rank: int,
     ranks: int,
 ) -> float:
     """The mean PSNR of a short FiRe run on small crops, with the bundle's settings. The ranks share the runs."""
     cases = [Case.of(NamedImage(image.name, central_crop(image.pixels, FIRE_SIZE))) for image in images]
-    plans = plans_for([Method.fire("FiRe", [prior])], [ProblemOptions.check(name) for name in names], cases)
+    plans = plans_for([Method.fire("FiRe", [prior])], problems, cases)
     runs = [(plan, case) for plan, own in plans for case in own]
     scores = torch.zeros(len(runs), device=device)
     for index in range(rank, len(runs), ranks):

@@ -68,13 +68,14 @@ class Objective:
 
     @torch.no_grad()
     def of_method(self, method: Method) -> Iterator[dict[str, float]]:
-        """After each stage, the mean PSNR so far of x and of u."""
-        scores: dict[str, list[float]] = {"x": [], "u": []}
+        """After each stage, the mean PSNR so far of x, of u and of the input."""
+        scores: dict[str, list[float]] = {"x": [], "u": [], "input": []}
         for number, stage in enumerate(STAGES[: self.stages]):
             plan = self._plan(method, *stage)
             for cases in batches(plan, self.crops[number :: len(STAGES)], self.device):
                 truth, problem, rng = measure(cases, plan.degradation, self.seed, self.device)
-                for output, image in plan.last_step(problem, rng)._asdict().items():
+                images = {**plan.last_step(problem, rng)._asdict(), "input": problem.as_image(truth)}
+                for output, image in images.items():
                     image = image[..., : truth.shape[-2], : truth.shape[-1]].clamp(0, 1)
                     scores[output] += [
                         0 if math.isnan(v) else min(v, HIGHEST_PSNR) for v in psnr(image, truth).tolist()

@@ -27,7 +27,7 @@ from fire_train.tuning.objective import Objective, crops_of
 from fire_train.tuning.search import Record, Search, best_of, settings_in
 from fire_train.tuning.space import Space
 
-COLUMNS = ("problem", "solver", "before", "tuned", "trials", "settings")
+COLUMNS = ("problem", "solver", "input", "before", "tuned", "trials", "settings")
 
 
 def tune(config: TuneConfig) -> list[Path]:
@@ -39,7 +39,7 @@ def tune(config: TuneConfig) -> list[Path]:
     gray, label = crops[0].gray, " + ".join(prior.label for prior in config.prior)
     methods = [shelf.method(label, MethodOptions.check({"prior": config.prior, "solver": s})) for s in config.solver]
     work = [(method, method.plan(problem, gray)) for problem in config.problem for method in methods]
-    folder, rows = config.targets[0].with_suffix(".trials"), []
+    folder, rows, notes = config.targets[0].with_suffix(".trials"), [], []
     with claim(folder, "tune", ()) if cluster.rank == 0 else nullcontext():
         priors = [prior for prior in methods[0].priors if prior]
         outputs = [_Output(*each, cases) for each in zip(config.targets, priors, config.prior_paths, strict=True)]
@@ -56,16 +56,19 @@ def tune(config: TuneConfig) -> list[Path]:
             if cluster.rank == 0:
                 _write_trials(folder / f"{name}.csv", records)
                 best = best_of(records)
-                before = deque(objective.of_method(method), maxlen=1)[0][plan.settings.get("output", "x")]
+                untuned = deque(objective.of_method(method), maxlen=1)[0]
+                before = untuned[plan.settings.get("output", "x")]
                 found = settings_in(best if best["psnr"] > before else _as_record(space, plan), len(records))
                 for output, entry in zip(outputs, found, strict=True):
                     output.add(entry)
                 used = replace(method, priors=[output.prior for output in outputs]).plan(plan.problem, gray)
-                scores = [f"{score:.2f}" for score in (before, max(before, best["psnr"]))]
+                if (after := max(before, best["psnr"])) < untuned["input"]:
+                    notes.append(f"No settings let {plan.solver} beat its input on {plan.problem.name}.")
+                scores = [f"{score:.2f}" for score in (untuned["input"], before, after)]
                 rows.append([plan.problem.name, plan.solver, *scores, str(len(records)), used.describe()])
     if cluster.rank == 0:
         caption = f"Mean PSNR of {len(crops)} crops, over the problem and its neighbours in noise and blur."
-        print(as_text(Table([("", name) for name in COLUMNS[:-1]], [row[:-1] for row in rows], caption)))
+        print(as_text(Table([("", name) for name in COLUMNS[:-1]], [row[:-1] for row in rows], caption, notes)))
         say("\n".join([*(f"{row[0]}: {row[-1]}" for row in rows), *(f"Bundle: {out}" for out in config.targets)]))
     return config.targets
 

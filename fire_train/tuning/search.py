@@ -99,7 +99,7 @@ class Search:
         typed: str | None = self.space.method.options.solver.output
         for scores in self.objective.of_settings(self.space.method, entries):
             output = typed or (
-                max(scores, key=scores.__getitem__) if "output" in SOLVER_KEYS[self.space.solver] else "x"
+                max("x", "u", key=scores.__getitem__) if "output" in SOLVER_KEYS[self.space.solver] else "x"
             )
             stages.append(scores[output])
             trial.report(scores[output], len(stages) - 1)

@@ -108,7 +108,7 @@ def test_an_ensemble_is_tuned_together_and_each_member_keeps_its_own_settings(le
     gammas = [read_manifest(path).tuned[0].solver.gamma[0] for path in tuned]
     for order in (1, -1):
         fire_train.evaluate(prior=tuned[::order], out=tmp_path / "e", **keys)
-        assert "gammas {:.4g} {:.4g}".format(*gammas[::order]) in (tmp_path / "e/report.html").read_text()
+        assert "gamma {:.4g} {:.4g}".format(*gammas[::order]) in (tmp_path / "e/report.html").read_text()
     assert fire_train.load_bundle(tuned[0]).settings("gaussian_blur") == fire_train.load_bundle(a).settings(
         "gaussian_blur"
     )
