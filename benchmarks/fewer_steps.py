@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.commands import column, fire_train, imported_denoiser
 
-SEEDS = (0, 1)
+SEEDS, STEPS = (0, 1), 1200
 CHECKS = ["validation.size=96", "validation.fire_images=1", "validation.problem=gaussian_blur", "validation.every=1e6"]
 
 
@@ -21,10 +21,10 @@ def main(images: str, weights: str, folder: str) -> None:
     dncnn = [f"init={imported_denoiser(weights, out / 'dncnn.safetensors')}", "patch_size=40", "batch_size=4"]
     dncnn += ["solvers.gaussian_blur.iterations=20"]
     lines = ["| network | seed | paper's: steps, PSNR, time | fast: steps, PSNR, time | time ratio |", "|---" * 5 + "|"]
-    for name, keys, steps in (("Restormer", small, 1600), ("DnCNN", dncnn, 1200)):
+    for name, keys in (("Restormer", small), ("DnCNN", dncnn)):
         for seed in SEEDS:
             cells, times = [], []
-            for preset, count in (([], steps), (["preset=fast"], steps // 4)):
+            for preset, count in (([], STEPS), (["preset=fast"], STEPS // 4)):
                 run = out / f"{name}-{seed}-{count}"
                 words = [*preset, *keys, *CHECKS, f"data={images}", f"steps={count}", f"seed={seed}", f"out={run}"]
                 times.append(fire_train("recipe=restormer_gauss", *words).seconds)

@@ -1,9 +1,9 @@
-"""`restore` on photos whose blur does not wrap around, and on one of 12 megapixels.
+"""`restore` on photos whose blur does not wrap around, and on large ones.
 
 python -m benchmarks.real_photos BUNDLE IMAGES KERNELS OUT
 
 SciPy blurs each image with the next kernel in the folder KERNELS, keeping only what the whole kernel covers. The
-result gets noise of 0.01 and is saved at 8 bits. The large photo is a mosaic of the images. OUT must be new.
+result gets noise of 0.01 and is saved at 8 bits. The large photos are mosaics of the images. OUT must be new.
 """
 
 import itertools
@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
 from scipy.signal import fftconvolve
 
 import fire_train as api
@@ -23,7 +22,7 @@ from fire_train.images import read_image, write_image
 from fire_train.restorers import tiling
 
 EDGE = 16
-LARGE = (3000, 4000)
+SIZES = ((1400, 1800), (3000, 4000))
 
 
 def photograph(scene: np.ndarray, kernel: Path, path: Path) -> np.ndarray:
@@ -60,18 +59,20 @@ def main(bundle: str, images: str, kernels: str, folder: str) -> None:
         (restored,) = api.restore(blurred, prior=bundle, problem={"name": "motion_blur", "kernel": kernel})
         results.append([*scores(blurred, truth), *scores(restored, truth)])
     before, edges_before, after, edges_after = map(fmean, zip(*results, strict=True))
-    lines = [f"{len(scenes)} photos: {before:.2f} to {after:.2f} dB; edges {edges_before:.2f} to {edges_after:.2f} dB"]
-    lines.append(f"Least gain: {min(row[2] - row[0] for row in results):.2f} dB")
+    print(f"{len(scenes)} photos: {before:.2f} to {after:.2f} dB; edges {edges_before:.2f} to {edges_after:.2f} dB")
+    print(f"Least gain: {min(row[2] - row[0] for row in results):.2f} dB", flush=True)
 
-    reach = len(next(read_kernels(files[0]))) - 1
-    truth = photograph(mosaic(scenes, LARGE[0] + reach, LARGE[1] + reach), files[0], large := out / "large.png")
-    cost = fire_train("restore", large, f"prior={bundle}", "problem=motion_blur", f"problem.kernel={files[0]}")
-    tiling.LARGEST_WHOLE_IMAGE = torch.iinfo(torch.int64).max
-    problem = {"name": "motion_blur", "kernel": files[0]}
-    api.restore(large, prior=bundle, problem=problem, tile=16_384, out=out / "large-whole.png")
-    blurred, tiled, whole = (scores(out / f"large{end}.png", truth)[0] for end in ("", "-restored", "-whole"))
-    lines.append(f"12 megapixels: {blurred:.2f} dB to {tiled:.3f} in tiles, {whole:.3f} whole")
-    print("\n".join([*lines, f"In tiles: {cost.seconds:.0f} s, {cost.gigabytes:.2f} GB"]))
+    kernel, reach = files[0], len(next(read_kernels(files[0]))) - 1
+    for height, width in SIZES:
+        truth = photograph(mosaic(scenes, height + reach, width + reach), kernel, large := out / f"{width}.png")
+        cost = fire_train("restore", large, f"prior={bundle}", "problem=motion_blur", f"problem.kernel={kernel}")
+        blurred, tiled = (scores(out / f"{width}{end}.png", truth)[0] for end in ("", "-restored"))
+        print(f"{width} x {height}: {blurred:.2f} to {tiled:.3f} dB, {cost.seconds:.0f} s, {cost.gigabytes:.2f} GB")
+        if (height, width) == SIZES[0]:
+            tiling.LARGEST_WHOLE_IMAGE = height * width * 4
+            problem = {"name": "motion_blur", "kernel": kernel}
+            (whole,) = api.restore(large, prior=bundle, problem=problem, tile=width, out=out / "whole.png")
+            print(f"Without tiles: {scores(whole, truth)[0]:.3f} dB", flush=True)
 
 
 if __name__ == "__main__":

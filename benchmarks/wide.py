@@ -157,6 +157,13 @@ def evaluation(bundle: str, folder: Path) -> Lines:
     yield "pack, 1,000 images", command("pack", folder / "in1000", f"out={folder / 'shards'}")
 
 
+def restoring(bundle: str, folder: Path) -> Lines:
+    problem = [f"prior={bundle}", "problem=gaussian_blur", "problem.sigma=1.5"]
+    for count, height, width in ((1, 61, 67), (100, 61, 67), (1, 750, 1001)):
+        images = photos(folder / f"{count}-{width}", count, height, width)
+        yield f"restore with the demo, {count} of {width} x {height}", command("restore", images, *problem)
+
+
 def api(bundle: str, folder: Path) -> Lines:
     yield "load_bundle of the demo", f"{milliseconds(load_bundle, bundle):.0f} ms"
     prior = load_bundle(bundle, precision="auto")
@@ -168,7 +175,7 @@ def api(bundle: str, folder: Path) -> Lines:
 
 def main(bundle: str, *names: str) -> None:
     prepare_process("cpu")
-    for section in (answers, degradations, training, imported, evaluation, api):
+    for section in (answers, degradations, training, imported, evaluation, restoring, api):
         with tempfile.TemporaryDirectory() as folder:
             for work, result in section(bundle, Path(folder)) if not names or section.__name__ in names else ():
                 print(f"| {work} | {result} |", flush=True)

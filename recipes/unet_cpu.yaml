@@ -14,7 +14,7 @@ degradation:
   weights: [3, 4, 1, 1]
 patch_size: 64
 batch_size: 8
-steps: 32_000
+steps: 12_000
 optimizer: muon
 lr: 1.2e-3
 schedule: decay
