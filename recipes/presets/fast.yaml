@@ -13,4 +13,4 @@ scratch:
 restormer_gauss: {steps: 22_500}
 restormer_motion: {steps: 22_500}
 lama_random: {steps: 75_000}
-unet_cpu: {steps: 8_000, lr: 1.2e-3}
+unet_cpu: {steps: 3_000, lr: 1.2e-3}
