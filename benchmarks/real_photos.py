@@ -22,7 +22,7 @@ from fire_train.images import read_image, write_image
 from fire_train.restorers import tiling
 
 EDGE = 16
-SIZES = ((1400, 1800), (3000, 4000))
+SIZES = ((1400, 1800, 20), (3000, 4000, 10))  # height, width and iterations
 
 
 def photograph(scene: np.ndarray, kernel: Path, path: Path) -> np.ndarray:
@@ -63,15 +63,16 @@ def main(bundle: str, images: str, kernels: str, folder: str) -> None:
     print(f"Least gain: {min(row[2] - row[0] for row in results):.2f} dB", flush=True)
 
     kernel, reach = files[0], len(next(read_kernels(files[0]))) - 1
-    for height, width in SIZES:
+    for height, width, iterations in SIZES:
         truth = photograph(mosaic(scenes, height + reach, width + reach), kernel, large := out / f"{width}.png")
-        cost = fire_train("restore", large, f"prior={bundle}", "problem=motion_blur", f"problem.kernel={kernel}")
+        keys = ["problem=motion_blur", f"problem.kernel={kernel}", f"solver.iterations={iterations}"]
+        cost = fire_train("restore", large, f"prior={bundle}", *keys)
         blurred, tiled = (scores(out / f"{width}{end}.png", truth)[0] for end in ("", "-restored"))
         print(f"{width} x {height}: {blurred:.2f} to {tiled:.3f} dB, {cost.seconds:.0f} s, {cost.gigabytes:.2f} GB")
-        if (height, width) == SIZES[0]:
+        if (height, width, iterations) == SIZES[0]:
             tiling.LARGEST_WHOLE_IMAGE = height * width * 4
-            problem = {"name": "motion_blur", "kernel": kernel}
-            (whole,) = api.restore(large, prior=bundle, problem=problem, tile=width, out=out / "whole.png")
+            same = {"problem": {"name": "motion_blur", "kernel": kernel}, "solver": {"iterations": iterations}}
+            (whole,) = api.restore(large, prior=bundle, **same, tile=width, out=out / "whole.png")
             print(f"Without tiles: {scores(whole, truth)[0]:.3f} dB", flush=True)
 
 

@@ -25,4 +25,4 @@ solvers:
   gaussian_blur: {lam: 21.6, gamma: 0.25, output: u, degradation: {name: noise, noise: 0.077}}
   motion_blur: {lam: 17.8, gamma: 0.64, output: u, degradation: {name: gaussian_blur, sigma: [0.6, 0.77], noise: 0.007}}
   sr4: {lam: 670, gamma: 0.86, output: u, degradation: {name: downsample, condition: true, noise: 0.0026}}
-  inpainting: {lam: 60, gamma: 0.5, output: u, degradation: {name: noise, noise: 0.05}}
+  inpainting: {lam: 890, gamma: 0.97, output: x, degradation: {name: noise, noise: 0.108}}
