@@ -25,7 +25,9 @@ PUBLISHED: dict[str, Published] = {
         hub_url("deepinv/restormer", "single_image_defocus_deblurring.pth"),
         "MIT; earlier revisions Academic Public License (non-commercial)",
     ),
-    "big_lama": Published("big-lama", hub_url("smartywu/big-lama", "big-lama.zip"), "Apache-2.0"),
+    "big_lama": Published(
+        "big-lama", hub_url("smartywu/big-lama", "big-lama.zip"), "Apache-2.0; earlier revisions BSD 3-Clause"
+    ),
     "drunet": Published("DRUNet", hub_url("deepinv/drunet", "drunet_color.pth"), "MIT"),
     "scunet": Published("SCUNet", hub_url("deepinv/scunet", "scunet_color_real_psnr.pth"), "Apache-2.0"),
     "swinir_x2": Published("SwinIR x2", SWINIR.format(2), "Apache-2.0"),

@@ -34,6 +34,13 @@ def test_a_network_that_never_denoised_is_refused_as_a_denoiser(lab, capsys):
     assert "never trained on noise alone" in refusal(capsys, "eval", *words)
 
 
+def test_a_network_that_also_denoised_serves_as_a_denoiser_on_every_problem(lab):
+    run(*TINY_UNET, f"data={lab / 'photos'}", "steps=2", "validate=false", f"out={lab / 'mixed'}")
+    words = [f"prior={lab / 'mixed'}", f"images={lab / 'photos'}", "solver=[dpir,diffpir]", "solver.iterations=2"]
+    run("eval", *words, f"out={lab / 'denoisers'}")
+    assert len({(row["problem"], row["method"]) for row in rows(lab / "denoisers/results.csv")}) == 8
+
+
 def test_the_latex_table_explains_its_rows(lab):
     words = [f"prior={lab / 'run'}", f"images={lab / 'photos'}", "problem=motion_blur", "solver=[fire,none]"]
     run("eval", *words, "baseline=run", f"out={lab / 'my table'}")

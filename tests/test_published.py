@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,10 @@ def test_an_unknown_name_gets_the_nearest():
 
 
 def test_the_manual_gives_each_file_and_licence():
-    manual = (Path(__file__).parents[1] / "docs/weights.md").read_text()
+    lines = (Path(__file__).parents[1] / "docs/weights.md").read_text().splitlines()
     for name, weights in PUBLISHED.items():
-        row = next(line for line in manual.splitlines() if line.startswith(f"| `{name}`"))
-        assert weights.url.rpartition("/")[2] in row and weights.licence in row
+        row = next(line for line in lines if line.startswith(f"| `{name}`"))
+        assert weights.url.rpartition("/")[2] in row
+        network = re.match(r"[A-Za-z]+", row.split(" | ")[1])[0]
+        terms = next(line for line in lines if line.startswith(f"| {network} |"))
+        assert all(licence.partition(" (")[0] in terms for licence in weights.licence.split("; earlier revisions "))

@@ -139,7 +139,7 @@ class Method:
             _narrowed(prior, keys["degradation"], self.options.prior[n])
             for (n, prior), keys in zip(real.items(), own, strict=True)
         ]
-        _check(solver, priors, degradation)
+        _check(solver, priors, members, degradation)
 
         usual = own[0] if own else IDENTITY.plain()
         settings = {key: usual[key] for key in SOLVER_KEYS[solver] if key in usual and key != "gamma"} | asked
@@ -191,12 +191,12 @@ def _narrowed(prior: Prior, own: dict[str, Any], asked: PriorOptions) -> Prior:
     return prior.narrowed(condition=True, **noise) if condition else prior
 
 
-def _check(solver: str, priors: Sequence[Prior], measured: Degradation) -> None:
+def _check(solver: str, priors: Sequence[Prior], as_trained: Sequence[Prior], measured: Degradation) -> None:
     if solver in ("direct", "dpir", "diffpir") and len(priors) != 1:
         raise FireTrainError(f"solver={solver} takes exactly one network.")
     if solver in ("sharp", "drp") and not priors:
         raise FireTrainError(f"solver={solver} needs a network, which the identity does not have.")
-    for prior in priors:
+    for prior, whole in zip(priors, as_trained, strict=True):
         network, degradation = prior.restorer.options, prior.degradation.options
         conditioned = isinstance(degradation, MeasuredOptions)
         if conditioned or solver == "direct":
@@ -207,7 +207,7 @@ def _check(solver: str, priors: Sequence[Prior], measured: Degradation) -> None:
             raise FireTrainError(
                 f"solver={solver} needs a denoiser that is told the noise level, such as prior=drunet."
             )
-        denoises = network.input != "inverse" or any(part.name == "noise" for part in degradation.leaves())
+        denoises = network.input != "inverse" or any(p.name == "noise" for p in whole.degradation.options.leaves())
         if solver in ("dpir", "diffpir") and not denoises:
             raise FireTrainError(
                 f"solver={solver} needs a denoiser, but this network was never trained on noise alone. "
