@@ -11,7 +11,7 @@ from fire_train.config.manifest import bundle_in
 from fire_train.config.problems import FOUR_PROBLEMS
 from fire_train.config.solvers import SOLVER_KEYS, check_keys_are_used
 
-DEFAULT_TRIALS, MOST_TRIALS = 48, 2000
+DEFAULT_TRIALS, MOST_TRIALS = 36, 2000
 
 
 class TuneConfig(OnImages):
