@@ -22,7 +22,7 @@ from fire_train.images import read_image, write_image
 from fire_train.restorers import tiling
 
 EDGE = 16
-SIZES = ((1400, 1800, 20), (3000, 4000, 10))  # height, width and iterations
+SIZES = ((1400, 1800, 20), (3000, 4000, 5))  # height, width and iterations
 
 
 def photograph(scene: np.ndarray, kernel: Path, path: Path) -> np.ndarray:
@@ -72,7 +72,7 @@ def main(bundle: str, images: str, kernels: str, folder: str) -> None:
         if (height, width, iterations) == SIZES[0]:
             tiling.LARGEST_WHOLE_IMAGE = height * width * 4
             same = {"problem": {"name": "motion_blur", "kernel": kernel}, "solver": {"iterations": iterations}}
-            (whole,) = api.restore(large, prior=bundle, **same, tile=width, out=out / "whole.png")
+            (whole,) = api.restore(large, prior=bundle, **same, tile=4096, out=out / "whole.png")
             print(f"Without tiles: {scores(whole, truth)[0]:.3f} dB", flush=True)
 
 
