@@ -19,8 +19,8 @@ import torch
 
 from benchmarks.stock import flops
 from benchmarks.works import Work, prepare_inputs, works_for
-from fire_train.devices import device_type, uses_bf16
 from fire_train.reports.tables import Table, as_markdown
+from fire_train.runtime.devices import device_type, uses_bf16
 
 SWITCHES = "bf16,bf16+last,bf16+compile,bf16+last+compile"
 COLUMNS = ["contender", "ms", "ours is faster by", "peak GB", "first step done (s)", "of matmul rate"]

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 import psutil
 
-from fire_train import terminal
 from fire_train.data import open_data
+from fire_train.runtime import terminal
 
 BATCH = 64
 

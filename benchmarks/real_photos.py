@@ -17,9 +17,9 @@ from scipy.signal import fftconvolve
 import fire_train as api
 from benchmarks.commands import fire_train
 from fire_train.degradations.kernel_files import read_kernels
-from fire_train.image_sets import find_images
-from fire_train.images import read_image, write_image
-from fire_train.restorers import tiling
+from fire_train.images.files import read_image, write_image
+from fire_train.images.finding import find_images
+from fire_train.networks import tiling
 
 EDGE = 16
 SIZES = ((1400, 1800, 20), (3000, 4000, 5))  # height, width and iterations

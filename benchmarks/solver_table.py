@@ -20,13 +20,13 @@ import torch
 from fire_train.cli import main as fire_train
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.problems import ProblemOptions
-from fire_train.devices import device_type
 from fire_train.evaluation.cases import Case
+from fire_train.evaluation.metrics import Protocol
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
-from fire_train.image_sets import find_images
-from fire_train.images import NamedImage, central_crop, read_image
-from fire_train.metrics import Protocol
+from fire_train.images.files import NamedImage, central_crop, read_image
+from fire_train.images.finding import find_images
+from fire_train.runtime.devices import device_type
 
 TRIALS, CROPS, CROP_SIZE = 20, 4, 80
 HQS = {"iterations": 20, "shift": False, "output": "u"}

@@ -16,10 +16,10 @@ from torch.nn.functional import l1_loss
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.works import STOCK_BYTES_PER_PIXEL, WARM_UP, Work
-from fire_train.devices import free_memory
-from fire_train.files import shipped
-from fire_train.images import read_image
-from fire_train.pictures import to_batch
+from fire_train.images.files import read_image
+from fire_train.images.tensors import to_batch
+from fire_train.runtime.devices import free_memory
+from fire_train.runtime.files import shipped
 
 
 def stock_network(name: str) -> Any:

@@ -22,10 +22,10 @@ from fire_train.config.recipes import train_config
 from fire_train.config.solvers import narrow
 from fire_train.data import open_data
 from fire_train.degradations import build_degradation
-from fire_train.files import shipped
-from fire_train.images import read_image, write_image
+from fire_train.images.files import read_image, write_image
+from fire_train.networks.acceleration import prepare_process
 from fire_train.registry import DEGRADATIONS
-from fire_train.restorers.acceleration import prepare_process
+from fire_train.runtime.files import shipped
 
 Lines = Iterator[tuple[str, str]]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from fire_train.files import shipped
-from fire_train.image_sets import find_images
-from fire_train.images import central_crop, read_image, write_image
+from fire_train.images.files import central_crop, read_image, write_image
+from fire_train.images.finding import find_images
+from fire_train.runtime.files import shipped
 
 WARM_UP = 2
 STOCK_BYTES_PER_PIXEL = 200_000  # what deepinv's Restormer keeps for its backward pass in fp32

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fire_train.api import evaluate, read_image, restore, solve, train, tune, write_image
-    from fire_train.bundle import load_bundle, save_bundle
     from fire_train.config.degradations import DegradationOptions
     from fire_train.config.fields import Range
     from fire_train.config.networks import NetworkOptions
@@ -17,8 +16,9 @@ if TYPE_CHECKING:
     from fire_train.prior import Prior
     from fire_train.problem import InverseProblem
     from fire_train.registry import DEGRADATIONS, NETWORKS
-    from fire_train.seeds import Rng
+    from fire_train.rng import Rng
     from fire_train.solvers.fire import fire_hqs
+    from fire_train.weights.bundle import load_bundle, save_bundle
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,7 +45,7 @@ __all__ = [
 ]
 _MODULES = (
     *("errors", "registry", "config.fields", "config.networks", "config.degradations"),
-    *("seeds", "problem", "degradations", "prior", "bundle", "solvers.fire", "api"),
+    *("rng", "problem", "degradations", "prior", "weights.bundle", "solvers.fire", "api"),
 )
 
 

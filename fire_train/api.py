@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fire_train import images
 from fire_train.config import recipes
 from fire_train.config.problems import STANDARD_NOISE, ProblemName, ProblemOptions
 from fire_train.evaluation.scoring import Row
-from fire_train.levels import Span, check_spans, to_unit
-from fire_train.pictures import to_batch, to_picture
+from fire_train.images import files as images
+from fire_train.images.levels import Span, check_spans, to_unit
+from fire_train.images.tensors import to_batch, to_picture
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 from fire_train.solvers.methods import Method
 
 
@@ -52,7 +52,7 @@ def evaluate(**keys: Any) -> list[Row]:
 
 def restore(source: str | Path, **keys: Any) -> list[Path]:
     """`fire-train restore`. Returns the restored files' paths."""
-    from fire_train.restoration import run
+    from fire_train.restoring import run
 
     return run.restore(recipes.restore_config(Path(source), _as_typed(keys)))
 

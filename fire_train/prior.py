@@ -11,12 +11,12 @@ from fire_train.config.manifest import Provenance
 from fire_train.config.problems import STANDARD_NOISE, ProblemName
 from fire_train.config.solvers import FireSettings, Tuned, at_noise, narrow
 from fire_train.degradations import Degradation, Measured, Undegraded, build_degradation
-from fire_train.devices import uses_bf16
 from fire_train.errors import FireTrainError, nearest
-from fire_train.pictures import as_rgb
+from fire_train.images.tensors import as_rgb
+from fire_train.networks.restorer import Restorer
 from fire_train.problem import InverseProblem, noise_in_rgb
-from fire_train.restorers.restorer import Restorer
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
+from fire_train.runtime.devices import uses_bf16
 
 
 class Prior(nn.Module):

@@ -21,8 +21,8 @@ import torch
 from torch import nn
 
 from fire_train.config.networks import LamaOptions
-from fire_train.published import PUBLISHED
-from fire_train.restorers.restorer import scratch_restorer
+from fire_train.networks.restorer import scratch_restorer
+from fire_train.weights.published import PUBLISHED
 
 
 def write_plain(tensors, path):

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
 
-from fire_train.bundle import read_tensors, save_bundle
 from fire_train.cli import main
 from fire_train.config.degradations import NoiseOptions
 from fire_train.config.networks import RestormerOptions
 from fire_train.config.solvers import narrow
 from fire_train.degradations import build_degradation
-from fire_train.images import write_image
+from fire_train.images.files import write_image
+from fire_train.networks.restorer import scratch_restorer
 from fire_train.prior import Prior
-from fire_train.restorers.restorer import scratch_restorer
+from fire_train.weights.bundle import read_tensors, save_bundle
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "fire_train"]

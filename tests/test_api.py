@@ -4,8 +4,8 @@ import torch
 from support import batch, column, picture, run
 
 import fire_train
-from fire_train.images import write_image
-from fire_train.metrics import psnr
+from fire_train.evaluation.metrics import psnr
+from fire_train.images.files import write_image
 
 
 @pytest.mark.parametrize("channels", [1, 3])

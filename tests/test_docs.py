@@ -30,7 +30,7 @@ from support import (
 from fire_train.cli import VERBS
 from fire_train.cli.help import EXAMPLES, SCHEMAS, keys_of
 from fire_train.config.manifest import read_manifest
-from fire_train.images import write_image
+from fire_train.images.files import write_image
 from fire_train.registry import DEGRADATIONS, NETWORKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,12 +5,11 @@ import pytest
 from support import imports, tiny_bundle
 
 LAYERS = [
-    "errors files terminal downloads published registry config out_folder",
-    "seeds levels images image_sets sketches pictures physics problem checkpoints weights metrics devices",
-    "degradations restorers data",
-    "prior",
-    "bundle conversion solvers",
-    "cluster reports evaluation training tuning restoration",
+    "errors registry config runtime",
+    "rng images physics problem",
+    "degradations networks data prior weights",
+    "solvers",
+    "reports evaluation training tuning restoring",
     "cli api __main__ __init__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

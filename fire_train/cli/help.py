@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from fire_train.config.evaluation import DiagnoseConfig, EvalConfig
 from fire_train.config.files import ExportConfig, ImportConfig, PackConfig
-from fire_train.config.restoration import RestoreConfig
+from fire_train.config.restoring import RestoreConfig
 from fire_train.config.training import TrainConfig
 from fire_train.config.tuning import TuneConfig
 from fire_train.registry import DEGRADATIONS, NETWORKS

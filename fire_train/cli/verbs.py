@@ -10,7 +10,7 @@ from fire_train.config.files import ExportConfig, PackConfig
 from fire_train.config.layers import overlay, split_arguments, write_yaml
 from fire_train.config.manifest import bundle_in, read_manifest, stored_values
 from fire_train.errors import FireTrainError, nearest
-from fire_train.terminal import say
+from fire_train.runtime.terminal import say
 
 
 def _printed(config: Options, dry_run: bool) -> bool:
@@ -60,7 +60,7 @@ def run_restore(words: list[str], dry_run: bool) -> None:
     (source,), keys = _paths_and_keys(words, "restore", "one image or one folder")
     config = recipes.restore_config(source, keys)
     if not _printed(config, dry_run):
-        from fire_train.restoration.run import restore
+        from fire_train.restoring.run import restore
 
         restore(config)
 
@@ -78,8 +78,8 @@ def run_import(words: list[str], dry_run: bool) -> None:
     config = recipes.import_config(keys)
     _refuse_to_overwrite(config.out)
     if not _printed(config, dry_run):
-        from fire_train.bundle import save_bundle
-        from fire_train.conversion import import_prior
+        from fire_train.weights.bundle import save_bundle
+        from fire_train.weights.importing import import_prior
 
         prior = import_prior(weights, config)
         save_bundle(prior, config.out)
@@ -92,8 +92,8 @@ def run_export(words: list[str], dry_run: bool) -> None:
     read_manifest(bundle := bundle_in(bundle))
     _refuse_to_overwrite(config.out)
     if not _printed(config, dry_run):
-        from fire_train.bundle import read_tensors
-        from fire_train.weights import write_state_dict
+        from fire_train.weights.bundle import read_tensors
+        from fire_train.weights.files import write_state_dict
 
         write_state_dict(read_tensors(bundle), config.out)
         say(f"Wrote {config.out}")

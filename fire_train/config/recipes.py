@@ -8,12 +8,12 @@ from fire_train.config.fields import absolute, as_list
 from fire_train.config.files import ImportConfig
 from fire_train.config.layers import overlay, read_yaml
 from fire_train.config.manifest import is_bundle, read_manifest
-from fire_train.config.restoration import RestoreConfig
+from fire_train.config.restoring import RestoreConfig
 from fire_train.config.training import TrainConfig
 from fire_train.config.tuning import TUNE_DEFAULTS, TuneConfig
 from fire_train.errors import FireTrainError, nearest
-from fire_train.files import shipped
-from fire_train.published import PUBLISHED
+from fire_train.runtime.files import shipped
+from fire_train.weights.published import PUBLISHED
 
 MAX_CHAIN = 10
 

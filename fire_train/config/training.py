@@ -10,7 +10,7 @@ from fire_train.config.fields import Location, Many, Options, Seed, Whole, absol
 from fire_train.config.networks import AnyNetwork
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions
 from fire_train.config.solvers import FireSettings, fitted
-from fire_train.published import PUBLISHED
+from fire_train.weights.published import PUBLISHED
 
 NAMED_SETS = ("demo", "div2k")
 

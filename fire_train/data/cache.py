@@ -25,9 +25,9 @@ from fire_train.data.records import RECORD, examine_all, hash64
 from fire_train.data.shards import images_in, is_archive
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
-from fire_train.files import cache_folder, replacing
-from fire_train.images import BadImage, measure
-from fire_train.terminal import progress, say, size_text
+from fire_train.images.files import BadImage, measure
+from fire_train.runtime.files import cache_folder, replacing
+from fire_train.runtime.terminal import progress, say, size_text
 
 FOLDER = "pixels-v2"  # a change to the layout or to decoding takes a new name
 SECONDS_BETWEEN_SAVES = 10.0

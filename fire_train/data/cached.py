@@ -12,8 +12,8 @@ from fire_train.data.loading import Batches, TrainingData, crop, stack
 from fire_train.data.records import fingerprint, hold_out, screen, validation_images
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
-from fire_train.seeds import Rng
-from fire_train.terminal import say
+from fire_train.rng import Rng
+from fire_train.runtime.terminal import say
 
 _TYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 _PLACE = ("height", "width", "channels", "depth", "offset")

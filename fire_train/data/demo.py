@@ -11,9 +11,9 @@ import numpy as np
 from filelock import FileLock
 
 from fire_train.errors import FireTrainError
-from fire_train.files import cache_folder, shipped
-from fire_train.image_sets import walk
-from fire_train.images import read_pixels, write_image
+from fire_train.images.files import read_pixels, write_image
+from fire_train.images.finding import walk
+from fire_train.runtime.files import cache_folder, shipped
 
 PHOTOS = shipped("data") / "photos"
 HELD_OUT = ("cat.png", "dogs.png", "fig.png", "peaks.png")

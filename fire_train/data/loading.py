@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fire_train.errors import FireTrainError
-from fire_train.images import NamedImage
-from fire_train.levels import to_unit
+from fire_train.images.files import NamedImage
+from fire_train.images.levels import to_unit
 
 Batches = Callable[[range], np.ndarray]  # sample indices -> N x H x W x 3
 

@@ -15,9 +15,9 @@ from fire_train.data.records import Decoded, examine_all, fingerprint, hash64
 from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import MANIFEST, SHARD_FORMAT, Source, read_manifest, resolve
 from fire_train.errors import FireTrainError, some
-from fire_train.files import replacing, write_text
-from fire_train.image_sets import walk
-from fire_train.terminal import progress, say
+from fire_train.images.finding import walk
+from fire_train.runtime.files import replacing, write_text
+from fire_train.runtime.terminal import progress, say
 
 File = tuple[str, str]  # address and name
 Sample = tuple[int, bytes, Decoded]  # position among the inputs, the file, and its pixels

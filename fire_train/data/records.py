@@ -11,10 +11,10 @@ import numpy as np
 
 from fire_train.config.manifest import SKETCH_BYTES
 from fire_train.errors import FireTrainError, some
-from fire_train.images import BadImage, NamedImage, central_crop, decode
-from fire_train.levels import Span, check_spans, to_unit
-from fire_train.sketches import sketch
-from fire_train.terminal import say
+from fire_train.images.files import BadImage, NamedImage, central_crop, decode
+from fire_train.images.hashes import sketch
+from fire_train.images.levels import Span, check_spans, to_unit
+from fire_train.runtime.terminal import say
 
 VALIDATION_SIDE = 256
 MAX_THREADS = 16

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fire_train.errors import FireTrainError
-from fire_train.image_sets import is_clutter, is_image
-from fire_train.images import MAX_FILE_BYTES, read_bytes
+from fire_train.images.files import MAX_FILE_BYTES, read_bytes
+from fire_train.images.finding import is_clutter, is_image
 
 PAUSES = (0.1, 0.5, 2.0, 10.0, 30.0, 60.0)  # before each retry in a row that brings no new bytes
 TIMEOUTS = (10.0, 60.0)  # to connect, and between bytes

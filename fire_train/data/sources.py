@@ -9,14 +9,14 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from fire_train import downloads
 from fire_train.config.training import NAMED_SETS
 from fire_train.data import demo
 from fire_train.data.shards import is_archive, is_remote, is_tar, shown
 from fire_train.errors import FireTrainError, nearest, some
-from fire_train.image_sets import SUFFIXES, is_image, walk
-from fire_train.images import read_bytes
-from fire_train.terminal import say
+from fire_train.images.files import read_bytes
+from fire_train.images.finding import SUFFIXES, is_image, walk
+from fire_train.runtime import downloads
+from fire_train.runtime.terminal import say
 
 DIV2K_URL = "https://data.vision.ee.ethz.ch/cvl/DIV2K/DIV2K_train_HR.zip"
 DIV2K_BYTES = 3_530_000_000  # rounded down

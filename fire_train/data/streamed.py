@@ -23,9 +23,9 @@ from fire_train.data.records import (
 from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
-from fire_train.levels import Span, check_range, check_spans
-from fire_train.seeds import derive
-from fire_train.terminal import say
+from fire_train.images.levels import Span, check_range, check_spans
+from fire_train.rng import derive
+from fire_train.runtime.terminal import say
 
 CROPS_PER_IMAGE = 8
 POOL_BYTES = 128_000_000  # of crops that each worker mixes

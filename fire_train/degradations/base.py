@@ -11,7 +11,7 @@ from fire_train.errors import FireTrainError
 from fire_train.physics import Physics, mask_of
 from fire_train.problem import InverseProblem, noise_in_rgb
 from fire_train.registry import DEGRADATIONS
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 
 
 @DEGRADATIONS.register(NoiseOptions)

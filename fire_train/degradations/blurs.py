@@ -11,7 +11,7 @@ from fire_train.config import degradations as config
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Convolution
 from fire_train.registry import DEGRADATIONS
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 
 PUPIL_SIZE = 256
 ZERNIKE_TERMS = range(4, 12)  # Noll's numbers: defocus to spherical aberration

@@ -9,8 +9,8 @@ import numpy as np
 from fire_train.config.degradations import MAX_KERNEL_SIZE, DegradationOptions, KernelsOptions, MixtureOptions
 from fire_train.degradations.kernel_text import text_matrix
 from fire_train.errors import FireTrainError, some
-from fire_train.images import read_pixels
-from fire_train.terminal import say
+from fire_train.images.files import read_pixels
+from fire_train.runtime.terminal import say
 
 MAX_FILE_BYTES = 32_000_000
 TEXT = (".txt", ".csv", ".tsv", ".dat", ".dlm")

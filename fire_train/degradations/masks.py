@@ -9,10 +9,10 @@ from fire_train.config.degradations import BrushMaskOptions, PixelMaskOptions
 from fire_train.config.problems import MaskFileOptions
 from fire_train.degradations.base import Degradation
 from fire_train.errors import FireTrainError
-from fire_train.images import read_pixels
+from fire_train.images.files import read_pixels
 from fire_train.physics import Mask
 from fire_train.registry import DEGRADATIONS
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 
 PARTS_PER_STROKE = 4
 VALUES_PER_PASS = 2**24

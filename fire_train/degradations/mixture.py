@@ -9,7 +9,7 @@ from fire_train.config.degradations import MixtureOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Choice, Convolution, Padded
 from fire_train.registry import DEGRADATIONS
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 
 
 @DEGRADATIONS.register(MixtureOptions)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from fire_train.config.problems import ProblemOptions
 from fire_train.degradations import Degradation
-from fire_train.image_sets import survey
-from fire_train.images import NamedImage, is_gray, read_image
-from fire_train.levels import to_unit
-from fire_train.pictures import to_batch
+from fire_train.images.files import NamedImage, is_gray, read_image
+from fire_train.images.finding import survey
+from fire_train.images.hashes import sketch
+from fire_train.images.levels import to_unit
+from fire_train.images.tensors import to_batch
 from fire_train.problem import InverseProblem
-from fire_train.seeds import Rng
-from fire_train.sketches import sketch
+from fire_train.rng import Rng
 from fire_train.solvers.methods import Method, Plan
 
 

@@ -7,8 +7,8 @@ from fire_train.config.problems import ProblemOptions
 from fire_train.degradations import build_degradation
 from fire_train.evaluation.cases import Case, measure, plans_for
 from fire_train.evaluation.study import Study
-from fire_train.images import central_crop
-from fire_train.pictures import to_picture
+from fire_train.images.files import central_crop
+from fire_train.images.tensors import to_picture
 from fire_train.reports.charts import line_chart
 from fire_train.reports.page import Gallery, Picture, Section
 from fire_train.reports.tables import Table

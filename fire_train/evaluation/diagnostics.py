@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from fire_train.cluster import join_cluster
 from fire_train.config.degradations import GaussianBlurOptions
 from fire_train.config.evaluation import DiagnoseConfig, MethodOptions
 from fire_train.degradations import Measured, build_degradation
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, as_one_kind, find_cases, measure
+from fire_train.evaluation.metrics import Protocol, psnr
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
-from fire_train.images import central_crop
-from fire_train.metrics import Protocol, psnr
-from fire_train.out_folder import claim, set_aside, write_config
-from fire_train.pictures import to_batch, to_picture
+from fire_train.images.files import central_crop
+from fire_train.images.tensors import to_batch, to_picture
 from fire_train.prior import Prior
 from fire_train.reports.charts import heat_map, line_chart
 from fire_train.reports.page import Gallery, Picture, Section, write_page
 from fire_train.reports.tables import write_csv
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
+from fire_train.runtime.cluster import join_cluster
+from fire_train.runtime.out_folder import claim, set_aside, write_config
+from fire_train.runtime.terminal import say
 from fire_train.solvers.methods import Plan
-from fire_train.terminal import say
 
 OUTPUTS = ("report.html", "diagnostics.csv")
 BLURS = (0.0, 0.5, 1.0, 2.0, 4.0)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from fire_train.bundle import load_bundle
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.manifest import bundle_in
 from fire_train.config.recipes import shipped_recipes
-from fire_train.conversion import DownloadFailed, published_prior
 from fire_train.errors import FireTrainError, nearest
 from fire_train.prior import Prior
+from fire_train.runtime.terminal import say
 from fire_train.solvers.methods import Method
-from fire_train.terminal import say
+from fire_train.weights.bundle import load_bundle
+from fire_train.weights.importing import DownloadFailed, published_prior
 
 
 class PriorShelf:

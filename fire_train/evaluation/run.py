@@ -7,23 +7,23 @@ from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
-from fire_train.cluster import Cluster, join_cluster
 from fire_train.config.evaluation import EvalConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, find_cases, plans_for
 from fire_train.evaluation.details import details
+from fire_train.evaluation.metrics import Lpips, Protocol
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.evaluation.store import RowStore
 from fire_train.evaluation.study import Study
-from fire_train.files import digest_of, replacing, write_text
-from fire_train.images import read_image
-from fire_train.metrics import Lpips, Protocol
-from fire_train.out_folder import claim, set_aside, write_config
+from fire_train.images.files import read_image
 from fire_train.reports.page import write_page
 from fire_train.reports.tables import as_latex, as_markdown, as_text
+from fire_train.runtime.cluster import Cluster, join_cluster
+from fire_train.runtime.files import digest_of, replacing, write_text
+from fire_train.runtime.out_folder import claim, set_aside, write_config
+from fire_train.runtime.terminal import progress, say
 from fire_train.solvers.methods import Plan
-from fire_train.terminal import progress, say
 
 OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images")
 

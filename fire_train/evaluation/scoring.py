@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from fire_train.evaluation.cases import Case, measure
-from fire_train.metrics import Lpips, Protocol, psnr, ssim
-from fire_train.pictures import to_picture
-from fire_train.restorers.acceleration import accelerate
+from fire_train.evaluation.metrics import Lpips, Protocol, psnr, ssim
+from fire_train.images.tensors import to_picture
+from fire_train.networks.acceleration import accelerate
 from fire_train.solvers.fire import has_diverged
 from fire_train.solvers.methods import Plan
 

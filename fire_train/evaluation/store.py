@@ -8,8 +8,8 @@ import numpy as np
 
 from fire_train.evaluation.cases import Case
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.files import digest_of, write_text
-from fire_train.images import write_image
+from fire_train.images.files import write_image
+from fire_train.runtime.files import digest_of, write_text
 from fire_train.solvers.methods import Plan
 
 

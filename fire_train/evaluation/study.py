@@ -14,11 +14,11 @@ from fire_train.config.problems import ProblemOptions
 from fire_train.config.solvers import SOLVER_KEYS
 from fire_train.errors import some
 from fire_train.evaluation.cases import Case
+from fire_train.evaluation.metrics import LPIPS_SMALLEST, paired_interval
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.metrics import LPIPS_SMALLEST, paired_interval
+from fire_train.images.hashes import among
 from fire_train.reports.page import Section
 from fire_train.reports.tables import Best, Table, write_csv
-from fire_train.sketches import among
 from fire_train.solvers.methods import Method
 
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}

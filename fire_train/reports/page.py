@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
-from fire_train.files import write_text
-from fire_train.images import encode_png
+from fire_train.images.files import encode_png
 from fire_train.reports.tables import Best, Table
+from fire_train.runtime.files import write_text
 
 
 class Picture(NamedTuple):

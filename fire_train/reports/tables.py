@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from fire_train.files import write_text
+from fire_train.runtime.files import write_text
 
 LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fire_train.physics import Physics
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.seeds import Rng, derive
+from fire_train.rng import Rng, derive
 from fire_train.solvers.fire import Step
 
 LEAST_NOISE = 1e-3  # both schedules give NaN at noise 0

@@ -11,7 +11,7 @@ from fire_train.degradations import Measured
 from fire_train.errors import FireTrainError
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 
 DIVERGED_DISTANCE = 1.0  # root mean square, from [0, 1]: clamping would make such a result look plausible
 

@@ -17,11 +17,11 @@ from fire_train.config.problems import ProblemName, ProblemOptions
 from fire_train.config.solvers import SOLVER_KEYS, FireSettings, Tuned, at_noise
 from fire_train.degradations import Degradation, build_degradation
 from fire_train.errors import FireTrainError
-from fire_train.files import digest_of
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem, noise_in_rgb
 from fire_train.registry import plugin_digests
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
+from fire_train.runtime.files import digest_of
 from fire_train.solvers.denoising import diffpir, dpir
 from fire_train.solvers.fire import Step, fire_hqs
 from fire_train.solvers.scaled import drp, sharp

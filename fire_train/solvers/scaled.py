@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 from fire_train.solvers.fire import Step
 from fire_train.solvers.linear import conjugate_gradients
 

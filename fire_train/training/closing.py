@@ -7,28 +7,28 @@ from pathlib import Path
 
 import torch
 
-from fire_train.bundle import load_bundle, read_tensors, save_bundle
 from fire_train.config.layers import write_yaml
 from fire_train.config.manifest import BUNDLE, is_bundle
 from fire_train.config.training import TrainConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, plans_for
 from fire_train.evaluation.details import details
+from fire_train.evaluation.metrics import Protocol
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.evaluation.study import Study
-from fire_train.images import NamedImage
-from fire_train.metrics import Protocol
+from fire_train.images.files import NamedImage
 from fire_train.prior import Prior
 from fire_train.reports.page import Section, write_page
 from fire_train.reports.tables import as_text
+from fire_train.runtime.terminal import progress, say
 from fire_train.solvers.methods import Method
-from fire_train.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.averaging import load_average
 from fire_train.training.history import read_history
 from fire_train.training.report import curves, samples
 from fire_train.training.start import starting_prior
 from fire_train.training.validation import SCORES
+from fire_train.weights.bundle import load_bundle, read_tensors, save_bundle
 
 BEFORE = "before fine-tuning"
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fire_train.errors import FireTrainError
-from fire_train.files import write_text
+from fire_train.runtime.files import write_text
 from fire_train.training.validation import FIRE_SCORE, SCORES
 
 COLUMNS = ("step", "loss", "lr", "images_per_second", "skipped", *SCORES, FIRE_SCORE)

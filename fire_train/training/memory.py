@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from fire_train.devices import free_memory
 from fire_train.errors import FireTrainError
 from fire_train.prior import Prior
-from fire_train.seeds import Rng
-from fire_train.terminal import size_text
+from fire_train.rng import Rng
+from fire_train.runtime.devices import free_memory
+from fire_train.runtime.terminal import size_text
 
 PROBE_SIZE = 64
 MARGIN = 1.25  # on the saved activations, for the backward pass's temporaries and for fragmentation

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fire_train.config.training import TrainConfig
 from fire_train.prior import Prior
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 from fire_train.training.averaging import WeightAverage
 from fire_train.training.optimizers import build_optimizers, learning_rate, restore_state
 

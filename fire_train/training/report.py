@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fire_train.images import NamedImage
-from fire_train.metrics import psnr
-from fire_train.pictures import to_picture
+from fire_train.evaluation.metrics import psnr
+from fire_train.images.files import NamedImage
+from fire_train.images.tensors import to_picture
 from fire_train.prior import Prior
 from fire_train.reports.charts import line_chart
 from fire_train.reports.page import Gallery, Picture, Section

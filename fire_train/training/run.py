@@ -8,19 +8,18 @@ from pathlib import Path
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
-from fire_train.bundle import load_bundle, read_tensors
-from fire_train.cluster import Cluster, join_cluster
 from fire_train.config.manifest import BUNDLE, Manifest
 from fire_train.config.training import TrainConfig
 from fire_train.data import TrainingData, check_sources, open_data
 from fire_train.degradations import build_degradation
 from fire_train.errors import FireTrainError
-from fire_train.images import NamedImage, central_crop
-from fire_train.out_folder import claim, set_aside, write_config
+from fire_train.images.files import NamedImage, central_crop
+from fire_train.images.hashes import added
+from fire_train.networks.acceleration import accelerate
 from fire_train.prior import Prior
-from fire_train.restorers.acceleration import accelerate
-from fire_train.sketches import added
-from fire_train.terminal import progress, say
+from fire_train.runtime.cluster import Cluster, join_cluster
+from fire_train.runtime.out_folder import claim, set_aside, write_config
+from fire_train.runtime.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.closing import close_run, kept_prior
 from fire_train.training.history import History
@@ -29,6 +28,7 @@ from fire_train.training.module import PriorTraining
 from fire_train.training.start import choose_trained_layers, starting_prior
 from fire_train.training.supervisor import Supervisor
 from fire_train.training.tracking import Tracker
+from fire_train.weights.bundle import load_bundle, read_tensors
 
 
 def train(config: TrainConfig) -> Path:

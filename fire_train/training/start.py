@@ -4,12 +4,12 @@ from pathlib import Path
 
 from fire_train.config.manifest import Provenance
 from fire_train.config.training import TrainConfig
-from fire_train.conversion import read_any_weights
 from fire_train.degradations import Degradation
 from fire_train.errors import FireTrainError, nearest
+from fire_train.networks.restorer import loaded_restorer, scratch_restorer
 from fire_train.prior import Prior
-from fire_train.published import PUBLISHED, fetch_published
-from fire_train.restorers.restorer import loaded_restorer, scratch_restorer
+from fire_train.weights.importing import read_any_weights
+from fire_train.weights.published import PUBLISHED, fetch_published
 
 WITHOUT_A_DOWNLOAD = "Give a local copy with init=FILE, or try preset=demo, which downloads nothing."
 

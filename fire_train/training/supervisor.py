@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from fire_train.bundle import save_bundle
 from fire_train.config.manifest import read_manifest
 from fire_train.errors import FireTrainError, Interrupted
-from fire_train.images import NamedImage
-from fire_train.pictures import to_picture
+from fire_train.images.files import NamedImage
+from fire_train.images.tensors import to_picture
 from fire_train.training.folder import BEST, CHECKPOINT
 from fire_train.training.history import History
 from fire_train.training.module import PriorTraining
@@ -24,6 +23,7 @@ from fire_train.training.optimizers import learning_rate, state_tensors
 from fire_train.training.readback import Outcome, Readback
 from fire_train.training.tracking import Tracker
 from fire_train.training.validation import FIRE_SCORE, before_and_after, score_as_prior, validate
+from fire_train.weights.bundle import save_bundle
 
 MOST_SKIPS_IN_A_ROW = 10
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # SLURM's --signal sends the last

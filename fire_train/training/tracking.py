@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fire_train.config.training import TrainConfig
-from fire_train.files import write_text
-from fire_train.terminal import say
+from fire_train.runtime.files import write_text
+from fire_train.runtime.terminal import say
 
 SECONDS_TO_WAIT = 30
 

@@ -8,11 +8,11 @@ from torch import Tensor, distributed
 
 from fire_train.config.problems import ProblemOptions
 from fire_train.evaluation.cases import Case, measure, plans_for
-from fire_train.images import NamedImage, central_crop
-from fire_train.metrics import HIGHEST_PSNR, psnr, ssim
-from fire_train.pictures import to_batch
+from fire_train.evaluation.metrics import HIGHEST_PSNR, psnr, ssim
+from fire_train.images.files import NamedImage, central_crop
+from fire_train.images.tensors import to_batch
 from fire_train.prior import Prior
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 from fire_train.solvers.methods import Method
 
 DRAWS = 4

@@ -15,9 +15,9 @@ from fire_train.config.problems import STANDARD_SIGMA, ProblemOptions
 from fire_train.config.solvers import Tuned
 from fire_train.degradations import build_degradation
 from fire_train.evaluation.cases import Case, as_one_kind, measure
+from fire_train.evaluation.metrics import HIGHEST_PSNR, psnr
 from fire_train.evaluation.scoring import batches
-from fire_train.images import NamedImage
-from fire_train.metrics import HIGHEST_PSNR, psnr
+from fire_train.images.files import NamedImage
 from fire_train.prior import Prior
 from fire_train.solvers.methods import Method, Plan
 

@@ -6,8 +6,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from fire_train.bundle import load_bundle, save_bundle
-from fire_train.cluster import join_cluster
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.manifest import is_bundle, read_manifest
 from fire_train.config.solvers import Tuned
@@ -15,17 +13,19 @@ from fire_train.config.tuning import TuneConfig
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, find_cases
 from fire_train.evaluation.priors import PriorShelf
-from fire_train.files import digest_of
-from fire_train.out_folder import claim, write_config
+from fire_train.images.hashes import added, listed
 from fire_train.prior import Prior
 from fire_train.problem import noise_in_rgb
 from fire_train.reports.tables import Table, as_text, write_csv
-from fire_train.sketches import added, listed
+from fire_train.runtime.cluster import join_cluster
+from fire_train.runtime.files import digest_of
+from fire_train.runtime.out_folder import claim, write_config
+from fire_train.runtime.terminal import say
 from fire_train.solvers.methods import Plan
-from fire_train.terminal import say
 from fire_train.tuning.objective import Objective, crops_of
 from fire_train.tuning.search import Record, Search, best_of, settings_in
 from fire_train.tuning.space import Space
+from fire_train.weights.bundle import load_bundle, save_bundle
 
 COLUMNS = ("problem", "solver", "input", "before", "tuned", "trials", "settings")
 

@@ -12,12 +12,12 @@ import optuna
 from optuna.distributions import distribution_to_json, json_to_distribution
 from optuna.trial import FrozenTrial, TrialState
 
-from fire_train.cluster import Cluster
 from fire_train.config.solvers import SOLVER_KEYS, Tuned
 from fire_train.errors import FireTrainError
-from fire_train.files import write_text
-from fire_train.seeds import derive
-from fire_train.terminal import progress
+from fire_train.rng import derive
+from fire_train.runtime.cluster import Cluster
+from fire_train.runtime.files import write_text
+from fire_train.runtime.terminal import progress
 from fire_train.tuning.objective import Objective
 from fire_train.tuning.space import Space
 

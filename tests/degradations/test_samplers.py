@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from fire_train.config.recipes import train_config
 from fire_train.degradations import build_degradation
-from fire_train.metrics import psnr
-from fire_train.seeds import Rng
+from fire_train.evaluation.metrics import psnr
+from fire_train.rng import Rng
 
 EVERY_KIND = {
     "noise": {},

@@ -10,7 +10,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from support import column, finish, photo_folder, picture, refusal, rows, run, start, tiny_bundle
 
 from fire_train.evaluation.store import RowStore
-from fire_train.images import read_image, write_image
+from fire_train.images.files import read_image, write_image
 
 QUICK = ["problem=motion_blur", "solver.iterations=3", "accelerator=cpu"]
 

@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from fire_train.config.networks import LamaOptions, NetworkOptions
 from fire_train.errors import FireTrainError
+from fire_train.networks.restorer import Restorer, detect_network, loaded_restorer, scratch_restorer
 from fire_train.physics import Convolution
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
-from fire_train.restorers.restorer import Restorer, detect_network, loaded_restorer, scratch_restorer
-from fire_train.seeds import Rng, derive
+from fire_train.rng import Rng, derive
 from fire_train.solvers.denoising import diffpir, dpir
 from fire_train.solvers.fire import fire_hqs
 from fire_train.solvers.scaled import drp, sharp

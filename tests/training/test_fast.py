@@ -2,10 +2,10 @@ import pytest
 import torch
 from support import TINY, column, rows, run, same_weights, tiny_bundle
 
-from fire_train.bundle import read_tensors
 from fire_train.config.manifest import read_manifest
 from fire_train.config.recipes import train_config
 from fire_train.training import supervisor
+from fire_train.weights.bundle import read_tensors
 
 
 @pytest.fixture

@@ -21,15 +21,15 @@ from support import (
 )
 from torch.testing import assert_close
 
-from fire_train.bundle import load_bundle, read_tensors
 from fire_train.config.manifest import read_manifest
 from fire_train.config.networks import LamaOptions, RestormerOptions
 from fire_train.data import open_data
+from fire_train.networks.restorer import scratch_restorer
 from fire_train.prior import Prior
-from fire_train.restorers.restorer import scratch_restorer
-from fire_train.seeds import Rng
+from fire_train.rng import Rng
 from fire_train.training import memory
 from fire_train.training.optimizers import Muon
+from fire_train.weights.bundle import load_bundle, read_tensors
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from support import column, finish, photo_folder, picture, refusal, rows, run, s
 
 import fire_train
 from fire_train.config.manifest import read_manifest
-from fire_train.images import write_image
+from fire_train.images.files import write_image
 
 SMALL = ["crops=4", "crop_size=32", "solver.iterations=6", "precision=fp32", "accelerator=cpu"]
 

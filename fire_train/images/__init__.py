@@ -1,0 +1,1 @@
+"""Image files and their pixels: finding, reading and writing them, white levels and perceptual hashes."""

@@ -1,0 +1,116 @@
+"""A network with its input conventions: R in the paper."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions, UNetOptions
+from fire_train.errors import FireTrainError
+from fire_train.images.tensors import as_rgb
+from fire_train.networks.imported import ZooNetwork, native_options, recognise
+from fire_train.networks.lama.network import LaMa
+from fire_train.networks.restormer.network import Restormer
+from fire_train.networks.tiling import tiled
+from fire_train.networks.unet import UNet
+from fire_train.physics import mask_of
+from fire_train.problem import InverseProblem
+from fire_train.registry import NETWORKS
+from fire_train.weights.files import load_weights
+
+FREE_VALUES = 60_000_000  # a network may be this much larger than its weights before it is refused unbuilt
+
+NETWORKS.register(RestormerOptions)(lambda options: Restormer(**options.model_dump(exclude={"name", "input"})))
+NETWORKS.register(LamaOptions)(lambda options: LaMa(**options.model_dump(exclude={"name", "input"})))
+NETWORKS.register(UNetOptions)(lambda options: UNet(options.width, options.blocks))
+
+
+class Restorer(nn.Module):
+    """Turns a measurement into an image. The network runs in bf16 when `bf16` is set; what comes out is fp32."""
+
+    def __init__(self, network: nn.Module, options: NetworkOptions) -> None:
+        super().__init__()
+        self.network, self.options, self.bf16 = network, options, False
+
+    def forward(self, problem: InverseProblem) -> Tensor:
+        image = problem.y
+        if image.ndim != 4 or image.shape[1] not in (1, 3):
+            raise FireTrainError(f"A prior takes images of shape (N, 3 or 1, H, W), but got {tuple(image.shape)}.")
+        if self.options.input == "adjoint":
+            image = problem.physics.A_adjoint(image)
+        elif self.options.input == "inverse":
+            image = problem.inverse()
+        elif self.options.upscale == 1 and problem.reduces:
+            image = problem.start()
+        gray, side = image.shape[1] == 1, self._side_input(problem)
+        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
+            result = tiled(self.network, as_rgb(image), side, self.options.upscale).float()
+        return result.mean(1, keepdim=True) if gray else result
+
+    def _side_input(self, problem: InverseProblem) -> list[Tensor]:
+        if self.options.side_input == "noise_level":
+            return [problem.noise_levels()]
+        if self.options.side_input != "mask":
+            return []
+        if (observed := mask_of(problem.physics)) is None:
+            raise FireTrainError(
+                "An inpainting network needs a mask: give it fire_train.physics.Mask or deepinv's Inpainting."
+            )
+        return [observed.expand_as(problem.y).amin(1, keepdim=True)]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights, under the keys of the network's authors."""
+        return (self.network.model if isinstance(self.network, ZooNetwork) else self.network).state_dict()
+
+    @cached_property
+    def digest(self) -> str:
+        """Names a network whose weights no longer change. Bundles that were tuned together know each other by it."""
+        digest = hashlib.sha256(self.options.input.encode())
+        for name, tensor in sorted(self.tensors().items()):
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
+
+
+def scratch_restorer(options: NetworkOptions, seed: int) -> Restorer:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = NETWORKS.build(options)
+        getattr(network, "init_for_training", lambda: None)()
+    return Restorer(network, options)
+
+
+def loaded_restorer(options: NetworkOptions, tensors: Mapping[str, Tensor], source: str) -> Restorer:
+    if isinstance(options, ImportedOptions):
+        network = recognise(tensors)
+        if _describe(network).plain() != {**options.plain(), "input": "y"}:
+            raise FireTrainError(
+                f"{source} holds a {network.architecture} x{network.scale}, not the {options.architecture} described."
+            )
+        return Restorer(network, options)
+    with torch.device("meta"):
+        needed = sum(tensor.numel() for tensor in NETWORKS.build(options).state_dict().values())
+    found = sum(tensor.numel() for tensor in tensors.values())
+    if needed > found + FREE_VALUES:
+        raise FireTrainError(
+            f"The weights in {source} hold {found:,} values, but this {options.name} needs {needed:,}."
+        )
+    with torch.random.fork_rng(devices=[]):
+        network = NETWORKS.build(options)
+    load_weights(network, tensors, source)
+    return Restorer(network, options)
+
+
+def detect_network(tensors: Mapping[str, Tensor]) -> tuple[NetworkOptions, Mapping[str, Tensor]]:
+    """Which network these weights belong to, and the weights under that network's keys."""
+    if native := native_options(tensors):
+        return NETWORKS.find(native["name"]).check(native, under="network"), tensors
+    network = recognise(tensors)
+    return _describe(network), network.model.state_dict()
+
+
+def _describe(network: ZooNetwork) -> ImportedOptions:
+    takes = "mask" if network.takes_mask else "noise_level" if network.takes_noise_level else None
+    return ImportedOptions.check({"architecture": network.architecture, "scale": network.scale, "takes": takes})

@@ -1,0 +1,1 @@
+"""Restormer, the deblurring network."""
