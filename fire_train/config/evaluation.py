@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
+from fire_train.config.machine import MachineOptions
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions, check_problems
 from fire_train.config.solvers import Iterations, SolverOptions, check_keys_are_used
-from fire_train.config.training import MachineOptions
 
 Keys = Annotated[
     dict[str, JsonValue], BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)

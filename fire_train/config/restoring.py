@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from fire_train.config.evaluation import PriorOptions
 from fire_train.config.fields import Fraction, Location, Many, Options, Seed, Whole
+from fire_train.config.machine import MachineOptions
 from fire_train.config.problems import ProblemName, ProblemOptions, check_problems
 from fire_train.config.solvers import SolverOptions, check_keys_are_used
-from fire_train.config.training import MachineOptions
 
 NEEDED = {
     "gaussian_blur": ("sigma", "the blur's width in pixels"),

@@ -3,18 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fire_train.config.degradations import AnyDegradation, check_pair
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
+from fire_train.config.machine import Auto, MachineOptions
 from fire_train.config.networks import AnyNetwork
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions
 from fire_train.config.solvers import FireSettings, fitted
 from fire_train.weights.published import PUBLISHED
 
 NAMED_SETS = ("demo", "div2k")
-
-Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 
 
 def _source(text: str) -> str:
@@ -23,21 +22,6 @@ def _source(text: str) -> str:
 
 def _weights(text: str) -> str:
     return text if text == "scratch" or text in PUBLISHED else absolute(text)
-
-
-class MachineOptions(Options):
-    """The keys that say where and how a command runs."""
-
-    accelerator: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    devices: Annotated[Whole | None, Auto] = Field(
-        None, ge=1, le=1024, description="processes per node: 1, or what torchrun or SLURM started"
-    )
-    precision: Literal["auto", "bf16", "fp32"] = Field(
-        "auto", description="of the network; auto is bf16 where the hardware has it"
-    )
-    white_level: float | None = Field(
-        None, gt=0, description="the value of white in 16-bit or float files, such as 4095"
-    )
 
 
 class ValidationOptions(Options):

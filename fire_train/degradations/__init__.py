@@ -5,6 +5,7 @@ from fire_train.config.problems import MaskFileOptions
 from fire_train.degradations import blurs, jpeg, masks, mixture  # noqa: F401  (they register themselves)
 from fire_train.degradations.base import Degradation, Measured, Undegraded
 from fire_train.degradations.kernel_files import with_kernel_values
+from fire_train.degradations.mask_files import MaskFile
 from fire_train.registry import DEGRADATIONS
 
 __all__ = ["Degradation", "Measured", "Undegraded", "build_degradation", "with_kernel_values"]
@@ -12,7 +13,7 @@ __all__ = ["Degradation", "Measured", "Undegraded", "build_degradation", "with_k
 
 def build_degradation(options: DegradationOptions) -> Degradation:
     if isinstance(options, MaskFileOptions):  # unregistered, so that no bundle can name a file
-        return masks.MaskFile(options)
+        return MaskFile(options)
     if isinstance(options, MeasuredOptions):
         return Measured(options)
     return DEGRADATIONS.build(with_kernel_values(options))

@@ -11,7 +11,7 @@ import numpy as np
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.problems import STANDARD_NOISE
 from fire_train.config.restoring import RestoreConfig
-from fire_train.degradations.masks import MaskFile
+from fire_train.degradations.mask_files import MaskFile
 from fire_train.errors import FireTrainError, some
 from fire_train.evaluation.priors import PriorShelf
 from fire_train.images.files import MAX_PIXELS, check_writable, is_gray, read_bytes, read_pixels, write_image

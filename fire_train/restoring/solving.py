@@ -9,7 +9,7 @@ from torch import Tensor
 from fire_train.config.degradations import DownsampleOptions
 from fire_train.degradations import build_degradation
 from fire_train.degradations.blurs import Blur
-from fire_train.degradations.masks import MaskFile
+from fire_train.degradations.mask_files import MaskFile
 from fire_train.errors import FireTrainError
 from fire_train.networks.tiling import MARGIN, in_tiles
 from fire_train.physics import Convolution, Mask

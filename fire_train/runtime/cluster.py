@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fire_train.config.training import MachineOptions
+from fire_train.config.machine import MachineOptions
 from fire_train.errors import FireTrainError
 from fire_train.networks.acceleration import prepare_process
 from fire_train.runtime import terminal

@@ -1,0 +1,24 @@
+"""The keys that every command shares."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fire_train.config.fields import Options, Whole
+
+Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+
+
+class MachineOptions(Options):
+    """The keys that say where and how a command runs."""
+
+    accelerator: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    devices: Annotated[Whole | None, Auto] = Field(
+        None, ge=1, le=1024, description="processes per node: 1, or what torchrun or SLURM started"
+    )
+    precision: Literal["auto", "bf16", "fp32"] = Field(
+        "auto", description="of the network; auto is bf16 where the hardware has it"
+    )
+    white_level: float | None = Field(
+        None, gt=0, description="the value of white in 16-bit or float files, such as 4095"
+    )
