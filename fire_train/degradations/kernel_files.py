@@ -1,22 +1,25 @@
 """Reading a user's blur kernels."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fire_train.config.degradations import MAX_KERNEL_SIZE, DegradationOptions, KernelsOptions, MixtureOptions
+from fire_train.degradations.kernel_cleaning import Tell, cleaned
 from fire_train.degradations.kernel_text import text_matrix
 from fire_train.errors import FireTrainError, some
 from fire_train.images.files import read_pixels
 from fire_train.runtime.terminal import say
 
-MAX_FILE_BYTES = 32_000_000
+MAX_FILE_BYTES, MAX_TEXT_BYTES = 256_000_000, 32_000_000
 TEXT = (".txt", ".csv", ".tsv", ".dat", ".dlm")
-SUFFIXES = (".npy", ".mat", *TEXT, ".png", ".tif", ".tiff", ".bmp", ".pgm", ".jpg", ".jpeg")
-SMALLEST_MEASURED = 9  # a smaller kernel has no room for a background around it
-LEAST_BACKGROUND = 0.01  # of the sum
+SUFFIXES = (".npy", ".npz", ".mat", *TEXT, ".png", ".tif", ".tiff", ".bmp", ".pgm", ".jpg", ".jpeg")
+USUAL_NAMES = ("psf", "psfs", "kernel", "kernels")
 
 _say_once = cache(say)
 
@@ -27,14 +30,26 @@ def with_kernel_values(options: DegradationOptions) -> DegradationOptions:
         return options.model_copy(update={"of": [with_kernel_values(part) for part in options.of]})
     if not isinstance(options, KernelsOptions) or not options.kernel:
         return options
-    values = [kernel.tolist() for source in options.kernel for path in _files(source) for kernel in read_kernels(path)]
+    # Not in natural order: a run's samples depend on the order that it began with.
+    files = [path for source in options.kernel for path in sorted(_files(source))]
+    values = [kernel.tolist() for path in files for kernel in read_kernels(path)]
     return KernelsOptions.check({**options.plain(), "kernel": [], "values": values}, under="degradation")
+
+
+def named_kernels(source: Path) -> list[tuple[str, np.ndarray]]:
+    """The kernels of a file or folder in natural order, each named after its file and its place in a stack."""
+    files = sorted(_files(source), key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    stems, named = Counter(path.stem for path in files), []
+    for path in files:
+        name, kernels = path.stem if stems[path.stem] == 1 else path.name, list(read_kernels(path))
+        named += [(f"{name} {n}" if kernels[1:] else name, kernel) for n, kernel in enumerate(kernels, 1)]
+    return named
 
 
 def _files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
-    files = sorted(path for path in source.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
+    files = [path for path in source.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != "."]
     if not files:
         raise FireTrainError(f"{source} holds no kernels. They end in {', '.join(SUFFIXES)}.")
     return files
@@ -42,10 +57,15 @@ def _files(source: Path) -> list[Path]:
 
 def read_kernels(path: Path) -> Iterator[np.ndarray]:
     """The kernels in one file, each summing to 1: one matrix, a stack of them, or a MATLAB cell array."""
+
+    def tell(what: str) -> None:
+        _say_once(f"{path.name}: {what}")
+
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
-        arrays = [np.asarray(array).astype(np.float64, casting="same_kind") for array in _arrays(path)]
+        _check_bytes(path.stat().st_size, MAX_TEXT_BYTES if path.suffix.lower() in TEXT else MAX_FILE_BYTES)
+        arrays = [np.asarray(array).astype(np.float64, casting="same_kind") for array in _arrays(path, tell)]
+        if not arrays:
+            raise ValueError("it is empty")
     except FireTrainError:
         raise
     except Exception as error:  # damaged bytes can make a parser raise anything
@@ -53,55 +73,71 @@ def read_kernels(path: Path) -> Iterator[np.ndarray]:
             f"Cannot read a kernel from {path}: {getattr(error, 'strerror', None) or error}"
         ) from error
     for kernel in arrays:
-        if kernel.ndim != 2 or not 0 < min(kernel.shape) <= max(kernel.shape) <= MAX_KERNEL_SIZE:
-            raise FireTrainError(
-                f"The kernel in {path} has shape {kernel.shape}. Give a matrix of at most {MAX_KERNEL_SIZE} a side."
-            )
-        if not np.isfinite(kernel).all() or kernel.sum() <= 0:
+        if kernel.ndim != 2 or not kernel.size:
+            raise FireTrainError(f"The kernel in {path} has shape {kernel.shape}. Give a matrix.")
+        if not np.isfinite(kernel).all() or (kernel := cleaned(kernel, tell)).sum() <= 0:
             raise FireTrainError(
                 f"The kernel in {path} must be finite and have a positive sum, but its sum is {kernel.sum():g}."
             )
-        level = _background(kernel)
-        if LEAST_BACKGROUND < (share := level * kernel.size / kernel.sum()) < 1:
-            _say_once(f"{path.name}: an even background, {share:.0%} of the kernel's sum, is taken off.")
-            kernel = kernel - level
+        if max(kernel.shape) > MAX_KERNEL_SIZE:
+            raise FireTrainError(
+                f"The light of the kernel in {path} spreads over {max(kernel.shape)} pixels, and at most "
+                f"{MAX_KERNEL_SIZE} are possible. Reduce the image and the kernel alike."
+            )
         yield kernel / kernel.sum()
 
 
-def _background(kernel: np.ndarray) -> float:
-    """The level that a measured point stands on, such as a camera's offset, or 0.
-
-    A blur's own tail falls from the middle of an edge to the corners, or has dark rings, and a background does
-    neither. The highest and lowest patches are ignored, since a motion path may end in one.
-    """
-    if min(kernel.shape) < SMALLEST_MEASURED:
-        return 0.0
-    depth = max(2, min(kernel.shape) // 8)
-    rows, columns = (
-        (slice(depth), slice(side // 2 - depth, side // 2 + depth), slice(-depth, None)) for side in kernel.shape
-    )
-    patches = np.array([[kernel[row, column].mean() for column in columns] for row in rows])
-    corners, middles = np.sort(patches[::2, ::2].flat), np.sort(patches.flat[1::2])
-    level, fall = float(np.median([*corners, *middles])), abs(middles[2] - corners[1])
-    even = fall < min(0.3 * level, 0.1 * (kernel.max() - level)) and np.quantile(kernel, 0.05) > 0.4 * level
-    return level if even else 0.0
+def _check_bytes(size: int, most: int = MAX_FILE_BYTES) -> None:
+    if size > most:
+        raise ValueError(f"it holds more than {most:,} bytes")
 
 
-def _arrays(path: Path) -> list[np.ndarray]:
+def _arrays(path: Path, tell: Tell) -> list[np.ndarray]:
     suffix = path.suffix.lower()
     if suffix in TEXT:
         return [text_matrix(path.read_bytes())]
     if suffix == ".npy":
         return _unstack(np.load(path, mmap_mode="r"))
-    if suffix != ".mat":
-        return [read_pixels(path).mean(axis=2)]
+    if suffix == ".npz":
+        with np.load(path) as archive:
+            _check_bytes(sum(member.file_size for member in archive.zip.infolist()))
+            return _unstack(_the_variable(dict(archive)))
+    if suffix == ".mat":
+        return _matlab(path)
+    return [read_pixels(path).mean(axis=2)]
+
+
+def _matlab(path: Path) -> list[np.ndarray]:
+    """Version 7.3 is HDF5 with the axes reversed, and a cell there is a reference to another array."""
+    import h5py
     from scipy.io import loadmat
 
-    found = {name: value for name, value in loadmat(path).items() if not name.startswith("__") and value.size > 1}
+    if not h5py.is_hdf5(path):
+        array = _the_variable({name: value for name, value in loadmat(path).items() if not name.startswith("__")})
+        return list(array.T.flat) if array.dtype == object else _unstack(array)
+    with h5py.File(path) as file:
+        stored = _the_variable(
+            {
+                name: item
+                for name, item in file.items()
+                if isinstance(item, h5py.Dataset) and item.attrs.get("MATLAB_class") != b"char"
+            }
+        )
+        _check_bytes(stored.nbytes)
+        if stored.dtype != object:
+            return _unstack(stored[()].T)
+        cells = [file[reference] for reference in stored[()].flat]
+        _check_bytes(sum(cell.nbytes for cell in cells))
+        return [cell[()].T for cell in cells]
+
+
+def _the_variable(variables: dict[str, Any]) -> Any:
+    """Single numbers and text are notes on the kernel."""
+    found = [name for name, value in variables.items() if value.size > 1 or value.dtype == object]
+    found = [name for name in found if name.lower() in USUAL_NAMES] or found
     if len(found) != 1:
-        raise ValueError(f"it must hold one matrix or cell array, but holds {some(found) or 'none'}")
-    (array,) = found.values()
-    return list(array.flat) if array.dtype == object else _unstack(array)
+        raise ValueError(f"it must hold one array, or one that is named psf, but holds {some(found) or 'none'}")
+    return variables[found[0]]
 
 
 def _unstack(array: np.ndarray) -> list[np.ndarray]:

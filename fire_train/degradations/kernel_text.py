@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-SHORTEST_COUNT = 4  # 0, 1, 2 could be a kernel's own values
-
 
 def text_matrix(data: bytes) -> np.ndarray:
     """Cells lie between spaces, tabs, commas or semicolons. Beside any but commas, a comma is a decimal point."""
@@ -43,10 +41,12 @@ def _without_labels(rows: list[list[str]]) -> list[list[str]]:
     while all(row[0] == "" for row in rows):
         rows = [row[1:] for row in rows]
     corner = rows[0][0] == ""
-    if len(rows) > 1 and _are_counts(rows[0][corner:], surely=corner or len(rows) == len(rows[0]) + 1):
+    if len(rows) > 1 and _counts(rows[0][corner:]) and (corner or _is_numbering(rows, "row")):
         rows = rows[1:]
-    first = [row[0] for row in rows]
-    if len(rows[0]) > 1 and (_are_words(first) or _are_counts(first, corner or named or len(rows[0]) == len(rows) + 1)):
+    first, columns = [row[0] for row in rows], list(zip(*rows, strict=False))
+    if len(rows[0]) > 1 and (
+        _are_words(first) or (_counts(first) and (corner or named or _is_numbering(columns, "column")))
+    ):
         rows = [row[1:] for row in rows]
     return rows
 
@@ -56,7 +56,26 @@ def _are_words(cells: Sequence[str]) -> bool:
     return all(_number(cell) is None and not re.match("#[A-Z]", cell) for cell in cells)
 
 
-def _are_counts(cells: Sequence[str], surely: bool) -> bool:
-    """`surely` is for when an empty corner, or a square rest, already speaks for labels."""
-    counts = ([str(n) for n in range(start, start + len(cells))] for start in (0, 1))
-    return len(cells) >= (2 if surely else SHORTEST_COUNT) and list(cells) in counts
+def _counts(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and list(cells) in ([str(n + start) for n in range(len(cells))] for start in (0, 1))
+
+
+def _is_numbering(lines: Sequence[Sequence[str]], kind: str) -> bool:
+    """Whether a first row or column that counts 0, 1, 2 or 1, 2, 3, with no heading to explain it, is a label."""
+    length = len(lines[0])
+    if length < 3 or any(len(line) != length for line in lines):
+        return False
+    values = np.array([[_number(cell) or 0 for cell in line] for line in lines])
+    if not np.isfinite(values).all() or np.linalg.matrix_rank(values, 1e-4 * np.abs(values).max()) == 1:
+        return False  # the other lines are multiples of it
+    whole, square, square_without = (values % 1 == 0).all(), len(lines) == length, len(lines) == length + 1
+    if square_without and (not whole or values[0, 0] == 0):
+        return True
+    if (square and whole) or (length == 3 and not square_without):
+        return False
+    if not square and not whole:
+        return True
+    raise ValueError(
+        f"its first {kind} counts {', '.join(lines[0][:3])}, which may be labels or values. "
+        f"Delete that {kind}, or write {lines[0][0]} as {lines[0][0]}.0 to keep it"
+    )

@@ -1,10 +1,12 @@
 import cv2
+import h5py
 import numpy as np
 import pytest
 from scipy.io import savemat
 from scipy.special import j1
 
-from fire_train.degradations.kernel_files import read_kernels
+from fire_train.degradations.kernel_cleaning import centred, trimmed
+from fire_train.degradations.kernel_files import named_kernels, read_kernels
 from fire_train.errors import FireTrainError
 
 KERNEL = np.array([[0.5, 1, 0], [2, 1.5, 0]])
@@ -40,7 +42,18 @@ def test_numbered_columns_or_rows_are_not_part_of_the_kernel(shape, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kernel", [[[1, 2, 1], [2, 4, 2], [1, 2, 1]], [[0, 1, 2], [1, 4, 1], [2, 1, 0]], [[1, 2, 3, 4]]]
+    "kernel",
+    [
+        [[1, 2, 1], [2, 4, 2], [1, 2, 1]],
+        [[0, 1, 2], [1, 4, 1], [2, 1, 0]],
+        [[1, 2, 3, 4]],
+        [[1], [2], [3], [4]],
+        [[1, 2, 1], [2, 4, 2]],
+        [[1, 2], [5, 3], [1, 1]],
+        np.outer(range(1, 5), range(1, 5)),
+        np.outer(range(1, 6), range(1, 5)),
+        np.add.outer(range(4), range(4)),
+    ],
 )
 def test_small_whole_numbers_are(kernel, tmp_path):
     np.savetxt(tmp_path / "k.txt", kernel, "%d")
@@ -108,3 +121,86 @@ def test_what_is_no_kernel_is_refused(array, said, tmp_path):
     np.save(tmp_path / "k.npy", array)
     with pytest.raises(FireTrainError, match=said):
         list(read_kernels(tmp_path / "k.npy"))
+
+
+def test_a_count_that_may_be_a_label_or_a_value_is_refused(tmp_path):
+    (tmp_path / "k.csv").write_text("1,2,3\n1,2,1\n2,4,2\n1,2,1\n")
+    with pytest.raises(FireTrainError, match=r"first row.*write 1 as 1\.0"):
+        list(read_kernels(tmp_path / "k.csv"))
+    (tmp_path / "k.csv").write_text("1.0,2,3\n1,2,1\n2,4,2\n1,2,1\n")
+    assert next(read_kernels(tmp_path / "k.csv")).shape == (4, 3)
+    (tmp_path / "k.csv").write_text("0,1,2\n1,2,1\n2,4,2\n1,2,1\n")  # pandas, with index=False
+    assert next(read_kernels(tmp_path / "k.csv")).shape == (3, 3)
+
+
+def test_archives_and_matlab_73(tmp_path):
+    np.savez(tmp_path / "a.npz", KERNEL, pixel_size=0.1)
+    np.savez_compressed(tmp_path / "b.npz", PSF=KERNEL, image=np.ones((4, 4)))
+    with h5py.File(tmp_path / "c.mat", "w", userblock_size=512) as file:
+        file["k"] = KERNEL.T
+    with h5py.File(tmp_path / "d.mat", "w", userblock_size=512) as file:
+        cells = [file.create_dataset(f"#refs#/{n}", data=k.T).ref for n, k in enumerate((KERNEL, KERNEL[::-1]))]
+        file.create_dataset("kernels", data=np.array(cells)[:, None], dtype=h5py.ref_dtype)
+    names, kernels = zip(*named_kernels(tmp_path), strict=True)
+    assert names == ("a", "b", "c", "d 1", "d 2")
+    np.testing.assert_allclose(kernels, np.array([KERNEL] * 4 + [KERNEL[::-1]]) / 5)
+
+
+def test_names_are_distinct_and_in_natural_order(tmp_path):
+    for name in ("k10.txt", "k2.txt", "k2.csv", "k1.txt"):
+        np.savetxt(tmp_path / name, KERNEL)
+    assert [name for name, _ in named_kernels(tmp_path)] == ["k1", "k2.csv", "k2.txt", "k10"]
+
+
+def test_published_kernels_are_read_as_they_are(testdata, capsys):
+    for path in [*testdata.glob("kernels/*.npy"), *testdata.glob("captures/*.npy"), testdata / "usrnet_kernels.npy"]:
+        published = np.load(path)
+        for kernel, expected in zip(read_kernels(path), published.reshape(-1, *published.shape[-2:]), strict=True):
+            np.testing.assert_allclose(kernel, expected, rtol=1e-5, atol=1e-30)
+            assert centred(kernel, print) is kernel
+    assert capsys.readouterr() == ("", "")
+
+
+def hook(side):
+    """A motion path with no symmetry, in the middle of its frame."""
+    path = np.zeros((9, 9))
+    path[0, :5], path[1:, 5], path[8, 6:] = np.linspace(1, 0.4, 5), 0.3, 0.5
+    return np.pad(path, (side // 2 - 4, (side - 1) // 2 - 4))
+
+
+def spectrum(kernel):
+    rows, columns = (np.exp(-1j * np.outer(np.linspace(-3, 3, 31), np.arange(n) - n // 2)) for n in kernel.shape)
+    return rows @ kernel @ columns.T / kernel.sum()
+
+
+def noise(side):
+    return np.random.default_rng(0).normal(0, 0.01, (side, side))
+
+
+@pytest.mark.parametrize(
+    ("stored", "error", "said"),
+    [
+        (1 - hook(15), 1e-9, "inverted"),
+        (0.9 - 0.7 * hook(41) + noise(41), 0.08, "inverted"),
+        (np.fft.ifftshift(hook(11)), 1e-9, "corner"),
+        (np.fft.ifftshift(hook(64)), 1e-9, "corner"),
+        (np.fft.ifftshift(hook(300) + noise(300)), 0.05, "corner"),
+        (hook(63) + noise(63), 0.04, "noisy background"),
+        ((hook(63) + noise(63)).clip(0), 0.06, "noisy background"),
+        ((hook(21) + noise(21)).clip(0), 0.06, "noisy background"),
+        (hook(512) + noise(512) + 0.2, 0.04, "noisy background"),
+        (hook(256), 1e-9, ""),
+        (np.roll(hook(600), (-200, 40), (0, 1)), 1e-9, "-200 rows and +40 columns"),
+    ],
+)
+def test_a_picture_of_a_point_gives_its_kernel(stored, error, said, tmp_path, capsys):
+    np.save(path := tmp_path / f"{tmp_path.name}.npy", stored)
+    assert np.abs(spectrum(*read_kernels(path)) - spectrum(hook(9))).max() < error
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("side", [30, 31])
+def test_centring_and_trimming(side):
+    kernel = trimmed(centred(np.roll(hook(side), (7, -4), (0, 1)), print))
+    assert max(kernel.shape) <= 13
+    np.testing.assert_allclose(spectrum(kernel), spectrum(hook(9)), atol=1e-9)
