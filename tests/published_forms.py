@@ -1,5 +1,6 @@
 """Files in the forms in which weights are published, small networks to fill them, and a loopback server for them."""
 
+import hashlib
 import io
 import os
 import sys
@@ -18,6 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
+from huggingface_hub import constants
 from torch import nn
 
 from fire_train.config.networks import LamaOptions
@@ -131,22 +133,35 @@ def publish(folder, name, tensors=None):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, path = self.server, unquote(urlsplit(self.path).path)
-        server.requests.append(path)
+        server, path, sends_body = self.server, unquote(urlsplit(self.path).path), self.command == "GET"
+        server.requests += [path] * sends_body
         file = server.folder / path.lstrip("/")
+        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
+            return self.send_error(401)
         if not file.is_file():
             return self.send_error(404)
-        content, version, start = file.read_bytes(), f'"{file.stat().st_mtime_ns}"', 0
-        if server.resumes and self.headers["Range"] and self.headers["If-Range"] == version:
+        faults = server.faults[self.command]
+        content, start = faults.pop(0) if faults else file.read_bytes(), 0
+        if isinstance(content, int):
+            self.send_response(content)
+            self.send_header("Retry-After", str(server.retry_after))
+            return self.end_headers()
+        version = f'"{hashlib.sha256(content).hexdigest()}"'
+        if server.resumes and self.headers["Range"] and self.headers["If-Range"] in (version, None):
             start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
         self.send_response(206 if start else 200)
         self.send_header("ETag", version)
+        if server.is_hub:
+            self.send_header("X-Repo-Commit", "c" * 40)
         if server.states_length:
             self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
-        body = content[start:][: server.drops.pop(0) if server.drops else None]
-        server.sent += len(body)
-        self.wfile.write(body)
+        if sends_body:
+            body = content[start:][: server.drops.pop(0) if server.drops else None]
+            server.sent += len(body)
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *args):
         pass
@@ -154,18 +169,30 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(folder):
-    """Serve `folder` as Hugging Face and GitHub, with an empty cache, to this process and its children.
+    """Serve `folder` as Hugging Face and GitHub, with empty caches, to this process and its children.
 
-    The server has `url`, `requests` (the paths asked for), `sent` (bytes) and `drops`, a list to fill with the
-    numbers of bytes after which the next replies break off.
+    The server has `url`, `requests` (the paths got), `sent` (bytes), and two things to fill for the next replies:
+    `drops`, the numbers of bytes after which they break off, and `faults[method]`, their statuses or wrong bodies.
+    Checksums are off, since the files are not the published ones.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, tempfile.TemporaryDirectory() as cache:
         server.folder, server.url = Path(folder), f"http://127.0.0.1:{server.server_port}"
         server.requests, server.sent, server.drops, server.resumes, server.states_length = [], 0, [], True, True
+        server.faults, server.retry_after, server.token, server.is_hub = {"GET": [], "HEAD": []}, 0, None, True
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        mirrors = {"HF_ENDPOINT": server.url, "FIRE_TRAIN_GITHUB_URL": server.url}
+        hub = {"HF_HUB_CACHE": f"{cache}/hub", "HF_TOKEN_PATH": f"{cache}/token", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        mirrors = {"HF_ENDPOINT": server.url, "FIRE_TRAIN_GITHUB_URL": server.url, "no_proxy": "127.0.0.1"}
+        ours = {"FIRE_TRAIN_CACHE": cache, "FIRE_TRAIN_CHECKSUMS": "off", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""}
+        read_on_import = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_OFFLINE": False,
+        }
         try:
-            with mock.patch.dict(os.environ, mirrors, FIRE_TRAIN_CACHE=cache, no_proxy="127.0.0.1"):
+            with (
+                mock.patch.dict(os.environ, mirrors | hub | ours),
+                mock.patch.multiple(constants, **hub, **read_on_import),
+            ):
                 yield server
         finally:
             server.shutdown()

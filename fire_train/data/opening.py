@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from fire_train.data.cache import estimate_bytes
 from fire_train.data.cached import CachedData
 from fire_train.data.loading import TrainingData
-from fire_train.data.shards import is_remote
 from fire_train.data.sources import resolve
 from fire_train.data.streamed import StreamedData
+from fire_train.runtime.addresses import is_remote
 from fire_train.runtime.terminal import say, size_text
 
 CACHE_LIMIT_GB = 100.0  # fixed, and not a share of the free disk, so that every node and every restart agrees

@@ -1,10 +1,9 @@
 """Write WebDataset shards. Files are checked by decoding them and stored byte for byte, so no pixel can change."""
 
-import io
+import copy
 import itertools
 import json
 import os
-import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import numpy as np
 
 from fire_train.data.cache import exclusively, stat
 from fire_train.data.records import Decoded, examine_all, fingerprint, hash64
-from fire_train.data.shards import images_in, is_remote
-from fire_train.data.sources import MANIFEST, SHARD_FORMAT, Source, read_manifest, resolve
+from fire_train.data.shards import images_in
+from fire_train.data.sources import MANIFEST, SHARD_FORMAT, Source, lost_images, read_manifest, resolve
 from fire_train.errors import FireTrainError, some
 from fire_train.images.finding import walk
+from fire_train.runtime.addresses import is_remote
 from fire_train.runtime.files import replacing, write_text
 from fire_train.runtime.terminal import progress, say
 
@@ -52,11 +52,15 @@ def _start(out: Path, files: list[File]) -> dict:
     marks = (ascii((name, s and (s.st_size, s.st_mtime_ns))).encode() for name, s in stats)
     inputs = fingerprint(np.fromiter(map(hash64, marks), np.uint64))
     manifest = read_manifest(out / MANIFEST) if (out / MANIFEST).is_file() else None
-    if manifest and manifest.get("inputs") == inputs:
+    if manifest and manifest.get("inputs") == inputs and manifest["shards"]:
         if missing := [name for name in manifest["shards"] if not (out / name).is_file()]:
             raise FireTrainError(f"{out} has lost {some(missing)}. Pack into a new folder with out=.")
+        if lost := lost_images(manifest):
+            raise FireTrainError(
+                f"An earlier release left {lost:,} of the images out of {out}. Pack into a new folder with out=."
+            )
         return manifest
-    if present := list(walk(out)):
+    if (present := list(walk(out))) and not (manifest and manifest.get("inputs") == inputs):
         what = "shards of other images" if manifest else some(present)
         raise FireTrainError(f"{out} already holds {what}, and pack overwrites nothing. Give a new folder with out=.")
     blank = {"finished": False, "inputs": inputs, "read": 0, "shards": {}, "unreadable": []}
@@ -64,28 +68,31 @@ def _start(out: Path, files: list[File]) -> dict:
 
 
 def _write(out: Path, manifest: dict, files: list[File], workers: int | None, shard_bytes: float) -> None:
-    def save() -> None:
-        write_text(out / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+    """The manifest on disk never counts an image as read until it is in a whole shard, or is listed as unreadable."""
+    from webdataset import TarWriter
 
+    def save(values: dict) -> None:
+        write_text(out / MANIFEST, json.dumps(values, indent=1) + "\n")
+
+    at_start = copy.deepcopy(manifest)
     samples = _readable(files, manifest, workers)
     for first in samples:
         if not manifest["shards"]:
-            save()  # before any shard, so that part of a pack is never taken for the whole
+            save(at_start)  # before any shard, so that part of a pack is never taken for the whole
         name, count = f"shard-{len(manifest['shards']):06}.tar", 0
-        with replacing(out / name) as draft, tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as shard:
+        with replacing(out / name) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as shard:
             for position, data, image in itertools.chain([first], samples):
                 notes = {"name": image.name, "height": image.record.height, "width": image.record.width}
-                _add(shard, f"{position:09}.{image.name.rpartition('.')[2].lower()}", data)
-                _add(shard, f"{position:09}.json", json.dumps(notes).encode())
+                suffix = image.name.rpartition(".")[2].lower()
+                shard.write({"__key__": f"{position:09}", suffix: data, "json": json.dumps(notes).encode()})
                 count += 1
-                if shard.offset >= shard_bytes:
+                if shard.tarstream.offset >= shard_bytes:
                     break
         manifest["shards"][name] = count
-        save()
+        save(manifest)
     if not manifest["shards"]:
         raise FireTrainError(f"There are no readable images to pack: found {some(manifest['unreadable']) or 'none'}.")
-    manifest["finished"] = True
-    save()
+    save(manifest | {"finished": True})
 
 
 def _readable(files: list[File], manifest: dict, workers: int | None) -> Iterator[Sample]:
@@ -103,9 +110,3 @@ def _readable(files: list[File], manifest: dict, workers: int | None) -> Iterato
             else:
                 manifest["unreadable"].append(image.name)
         advance(len(files) - done)
-
-
-def _add(shard: tarfile.TarFile, name: str, data: bytes) -> None:
-    member = tarfile.TarInfo(name)
-    member.size = len(data)
-    shard.addfile(member, io.BytesIO(data))

@@ -11,15 +11,18 @@ from braceexpand import braceexpand
 
 from fire_train.config.training import NAMED_SETS
 from fire_train.data import demo
-from fire_train.data.shards import is_archive, is_remote, is_tar, shown
+from fire_train.data.shards import is_archive, is_tar
 from fire_train.errors import FireTrainError, nearest, some
 from fire_train.images.files import read_bytes
 from fire_train.images.finding import SUFFIXES, is_image, walk
 from fire_train.runtime import downloads
+from fire_train.runtime.addresses import HIDDEN, is_remote, shown
+from fire_train.runtime.hub import HubFile
 from fire_train.runtime.terminal import say
 
 DIV2K_URL = "https://data.vision.ee.ethz.ch/cvl/DIV2K/DIV2K_train_HR.zip"
-DIV2K_BYTES = 3_530_000_000  # rounded down
+DIV2K_BYTES = 3_530_603_713
+DIV2K_SHA256 = "9d0b9c463f6e35b6c62cc6a930ee2224f670b34c1df841a57670f9acf0f6c335"
 MAX_SHARDS = 1_000_000
 MANIFEST, SHARD_FORMAT = "shards.json", 1
 
@@ -61,14 +64,16 @@ def _resolve(text: str) -> list[Source]:
         ]
     if text == "div2k":
         archive = downloads.fetch(
-            os.environ.get("FIRE_TRAIN_DIV2K_URL") or DIV2K_URL,
-            title="DIV2K",
+            DIV2K_URL,
+            mirror=os.environ.get("FIRE_TRAIN_DIV2K_URL"),
+            title="DIV2K, which is for academic research only",
             size=DIV2K_BYTES,
+            sha256=DIV2K_SHA256,
             instead="Give a folder of images with data=FOLDER, or try preset=demo, which needs no download.",
         )
         return [Source("DIV2K", str(archive), archive.parent, [archive.name])]
     if is_remote(text):
-        return [Source(shown(text), text, Path(), _expand(text, Path()))]
+        return [Source(shown(text), shown(text), Path(), _expand(text, Path()))]
 
     path = Path(text).expanduser().absolute()
     root = path if path.is_dir() else path.parent
@@ -82,10 +87,16 @@ def _resolve(text: str) -> list[Source]:
 def _expand(text: str, base: Path) -> list[str]:
     """The existing paths and the remote shards that a name, a brace pattern or a list file stands for."""
     if is_remote(text):
+        if HIDDEN in text:
+            raise FireTrainError(f"{shown(text)} was saved without its secret parts. Give it in full with data=.")
+        if text.startswith("hf://") and ("*" in text or not HubFile.at(text)):
+            raise FireTrainError(
+                f"{shown(text)} names no shards. Write them as hf://datasets/OWNER/NAME/train-{{000..099}}.tar."
+            )
         return _braces(text)
     if "://" in text:
         raise FireTrainError(
-            f"Cannot read {shown(text)}: only http and https addresses are read directly.\n"
+            f"Cannot read {shown(text)}: only http, https and hf addresses are read directly.\n"
             "Give a command that prints the shard, such as data='pipe:aws s3 cp s3://bucket/{000..099}.tar -'."
         )
     path = (base / os.path.expanduser(text)).absolute()  # noqa: PTH111 - it leaves an unknown ~name alone
@@ -128,7 +139,7 @@ def _read_list(path: Path) -> list[str]:
             if line.startswith("pipe:"):
                 raise FireTrainError("pipe: runs a command, so only the command line may give it.")
             if not (is_remote(line) or is_image(line) or is_archive(line) or os.path.isdir(path.parent / line)):  # noqa: PTH112
-                raise FireTrainError(f"{line[:100]!r} is not an image, a shard or a folder.")
+                raise FireTrainError(f"{shown(line)[:100]!r} is not an image, a shard or a folder.")
             addresses += _expand(line, path.parent)
         except FireTrainError as error:
             raise FireTrainError(f"{path}, line {number}: {error}") from error
@@ -169,12 +180,22 @@ def read_manifest(path: Path) -> dict | None:
     return manifest
 
 
+def lost_images(manifest: dict) -> int:
+    """Release 0.2 dropped an image at each stop before the first shard was whole, and still counted it as read."""
+    return manifest.get("read", 0) - sum(manifest.get("shards", {}).values()) - len(manifest.get("unreadable", ()))
+
+
 def _is_finished_pack(path: Path) -> bool:
     """False for another tool's file. A pack with a part missing is an error."""
     if (manifest := read_manifest(path)) is None:
         return False
     if not manifest.get("finished"):
         raise FireTrainError(f"Packing into {path.parent} has not finished. Run the same pack command again.")
+    if (lost := lost_images(manifest)) > 0:
+        raise FireTrainError(
+            f"An interrupted pack by an earlier release left {lost:,} of its images out of {path.parent}.\n"
+            f"Pack them again into a new folder, or delete {MANIFEST} to do without."
+        )
     if missing := [name for name in manifest.get("shards", ()) if not (path.parent / name).is_file()]:
         raise FireTrainError(f"{path.parent} lacks {some(missing)}. Copy them, or delete {MANIFEST} to do without.")
     return True

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from fire_train.config.layers import read_yaml, write_yaml
 from fire_train.errors import FireTrainError, some
+from fire_train.runtime.addresses import without_secrets
 from fire_train.runtime.files import write_text
 from fire_train.runtime.terminal import say
 
@@ -40,7 +41,7 @@ def _heading(verb: str) -> str:
 
 
 def write_config(out: Path, verb: str, values: dict[str, Any]) -> None:
-    write_text(out / CONFIG, f"{_heading(verb)} Keep this line.\n{write_yaml(values)}")
+    write_text(out / CONFIG, f"{_heading(verb)} Keep this line.\n{write_yaml(without_secrets(values))}")
 
 
 def set_aside(out: Path, outputs: Sequence[str], label: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fire_train.config.training import TrainConfig
+from fire_train.runtime.addresses import anonymous
 from fire_train.runtime.files import write_text
 from fire_train.runtime.terminal import say
 
@@ -39,7 +40,7 @@ class Tracker:
         id_file = config.out / "wandb-id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))
-        shown = config.shareable()
+        shown = anonymous(config.shareable())
 
         def start(**mode: Any) -> Any:
             settings = wandb.Settings(
@@ -48,7 +49,9 @@ class Tracker:
                 init_timeout=SECONDS_TO_WAIT,
                 login_timeout=SECONDS_TO_WAIT,
                 finish_timeout=4 * SECONDS_TO_WAIT,
-                x_disable_meta=True,
+                x_disable_meta=True,  # the command line, with its paths and secrets
+                disable_git=True,
+                save_code=False,
             )
             project = os.environ.get("WANDB_PROJECT", "fire-train")
             run_id = id_file.read_text().strip()
@@ -85,7 +88,8 @@ class Tracker:
                 import wandb
 
                 images = [
-                    wandb.Image((panel * 255).round().astype(np.uint8), caption=name) for name, panel in panels.items()
+                    wandb.Image((panel * 255).round().astype(np.uint8), caption=anonymous(name))
+                    for name, panel in panels.items()
                 ]
                 self.run.log({"step": step, "truth, degraded, restored": images})
 

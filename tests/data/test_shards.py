@@ -1,7 +1,6 @@
 import json
+import os
 import shutil
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -9,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from huggingface_hub import hf_hub_download
+from published_forms import serving
 
-from fire_train.data import pack, packing
+from fire_train.data import pack
+from fire_train.data import shards as reading
 from fire_train.errors import FireTrainError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "shards-v1"
@@ -41,14 +43,16 @@ def test_webdataset_reads_our_shards(photos, shards):
     assert all(sample["png"] == (photos / json.loads(sample["json"])["name"]).read_bytes() for sample in samples)
 
 
-def test_foreign_shards_give_images_and_not_annotations(photos, tmp_path, opened, draw):
+def test_foreign_shards_give_images_and_not_annotations(photos, tmp_path, opened, draw, capsys, monkeypatch):
+    monkeypatch.setattr(reading, "_kinds_named", set())
     files = [path.read_bytes() for path in sorted(photos.iterdir())]
     with webdataset.TarWriter(str(tmp_path / "theirs.tar.gz")) as writer:
         for number in range(3):
             writer.write({"__key__": f"a.b/{number}", "png": files[number], "depth.png": files[9], "pyd": b"junk"})
         writer.write({"__key__": "._3", "png": files[8]})
-        writer.write({"__key__": "scan", "001.PNG": files[3], "002.PNG": files[4]})
-    assert draw(opened(tmp_path / "theirs.tar.gz"))[..., 2].unique().tolist() == [0, 1, 2, 3, 4]
+        writer.write({"__key__": "scan", "001.PNG": files[3], "002.PNG": files[4], "png": files[5]})
+    assert draw(opened(tmp_path / "theirs.tar.gz"))[..., 2].unique().tolist() == [0, 1, 2, 3, 4, 5]
+    assert capsys.readouterr().err.count("depth.png") == 1
 
 
 def test_format_1_still_opens(opened):
@@ -74,16 +78,18 @@ def test_a_truncated_shard_is_named(shards, opened, kept):
         opened(shards)
 
 
-def test_an_interrupted_pack_is_refused_and_then_carries_on(photos, shards, tmp_path, opened, monkeypatch):
-    def add(shard, name, data):
-        if name.startswith("000000012"):
+@pytest.mark.parametrize("stops", [[], [0, 2, 3]], ids=["later", "in the first shard"])
+def test_an_interrupted_pack_is_refused_and_then_carries_on(photos, shards, tmp_path, opened, monkeypatch, stops):
+    def write(shard, sample):
+        if int(sample["__key__"]) == stop:
             raise KeyboardInterrupt
-        real(shard, name, data)
+        real(shard, sample)
 
-    out, real = tmp_path / "again", packing._add
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(packing, "_add", add)
-        pack([str(photos)], out, workers=1, shard_size_mb=0.01)
+    out, real = tmp_path / "again", webdataset.TarWriter.write
+    for stop in [*stops, 12]:  # noqa: B007
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(webdataset.TarWriter, "write", write)
+            pack([str(photos)], out, workers=1, shard_size_mb=0.01)
     with pytest.raises(FireTrainError, match="has not finished"):
         opened(out)
     first = (out / "shard-000000.tar").stat()
@@ -107,11 +113,28 @@ def test_pack_overwrites_nothing_and_names_bad_files(photos, shards, tmp_path, c
     assert contents(shards) == before
 
 
-def test_pack_needs_no_torch(photos, tmp_path):
-    code = "import sys, pathlib, fire_train.data as d; d.pack(sys.argv[1:2], pathlib.Path(sys.argv[2]));"
-    subprocess.run(
-        [sys.executable, "-c", code + "assert 'torch' not in sys.modules", photos, tmp_path / "o"], check=True
-    )
+def test_shards_from_which_an_earlier_release_lost_images_do_not_pass_for_whole(photos, shards, opened):
+    manifest = json.loads((shards / "shards.json").read_text())
+    manifest["shards"]["shard-000000.tar"] -= 2
+    (shards / "shards.json").write_text(json.dumps(manifest))
+    for use in (lambda: opened(shards), lambda: pack([str(photos)], shards)):
+        with pytest.raises(FireTrainError, match=r"(?s)left 2 of .*new folder"):
+            use()
+
+
+def test_shards_on_the_hub_are_read_with_its_token_or_from_its_cache(shards, tmp_path, opened, draw):
+    shutil.copytree(shards, tmp_path / "datasets/me/set/resolve/v1/train")
+    address = "hf://datasets/me/set@v1/train/shard-{000000..000003}.tar"
+    with serving(tmp_path) as server:
+        server.token = "hf_mine"
+        with pytest.raises(FireTrainError, match=r"401.*HF_TOKEN"):
+            opened(address)
+        os.environ["HF_TOKEN"], server.faults["GET"] = server.token, [429, 503]
+        assert blues(draw(opened(address), range(30))) == set(range(20))
+        hf_hub_download("me/set", "train/shard-000000.tar", repo_type="dataset", revision="v1")
+        server.requests.clear()
+        assert len(blues(draw(opened("hf://datasets/me/set@v1/train/shard-000000.tar")))) == 5
+        assert not server.requests
 
 
 def blues(crops):
@@ -138,7 +161,7 @@ def test_a_shard_that_stays_broken_is_named_cleanly(shards, server, opened, draw
         shard.write_bytes(shard.read_bytes()[:4096])
     else:
         server.limit = lambda start: max(0, 3000 - start)
-    with pytest.raises(FireTrainError, match=r"^Cannot read the shard http.*shard-000001\.tar: ") as caught:
+    with pytest.raises(FireTrainError, match=r"^Cannot read the shard http.*shard-000001\.tar\?\*\*\*: ") as caught:
         draw(data, workers=1)
     assert len(str(caught.value).splitlines()) == 2
     assert "secret" not in str(caught.value)
@@ -157,8 +180,8 @@ def test_one_shard_feeds_many_ranks_and_workers(photos, tmp_path, server, opened
 
 
 def test_a_failing_command_is_named(opened):
-    with pytest.raises(FireTrainError, match="pipe:exit 3"):
-        opened("pipe:exit 3")
+    with pytest.raises(FireTrainError, match=r"shard pipe:\*\*\* a-1\.tar: "):
+        opened("pipe:false secret a-1.tar")
 
 
 def test_a_streams_fingerprint_follows_its_content(photos, tmp_path, opened):

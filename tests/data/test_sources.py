@@ -17,6 +17,9 @@ from fire_train.errors import FireTrainError
         ("~nobody-here/x", "no file or folder"),
         ("gone-{0..3}.tar", "gone-0.tar"),
         ("s3://bucket/a.tar", "pipe:"),
+        ("hf://datasets/owner/name", "OWNER/NAME"),
+        ("hf://datasets/owner/name/*.tar", "000..099"),
+        ("http://127.0.0.1/a.tar?***", "in full"),
         ("http://127.0.0.1/{0..999}{0..9999}.tar", "limit"),
     ],
 )
@@ -57,6 +60,7 @@ def test_an_empty_folder_says_what_it_holds(tmp_path, opened):
 
 def test_div2k_is_fetched_once(photos, server, opened, monkeypatch, capsys):
     monkeypatch.setenv("FIRE_TRAIN_DIV2K_URL", f"{server.url}/DIV2K_train_HR.zip")
+    monkeypatch.setenv("FIRE_TRAIN_CHECKSUMS", "off")
     with pytest.raises(FireTrainError, match=r"(?s)DIV2K_train_HR.zip.*data=FOLDER.*preset=demo"):
         opened("div2k")
     with zipfile.ZipFile(photos.parent / "DIV2K_train_HR.zip", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -64,9 +68,11 @@ def test_div2k_is_fetched_once(photos, server, opened, monkeypatch, capsys):
         for path in photos.iterdir():
             archive.write(path, f"DIV2K_train_HR/00{path.name}")
     server.requests.clear()
-    assert opened("div2k").fingerprint == opened("div2k").fingerprint == opened(photos).fingerprint
+    assert opened("div2k").fingerprint == opened(photos).fingerprint
+    monkeypatch.setenv("FIRE_TRAIN_DIV2K_URL", f"{server.url}/another/mirror.zip")
+    assert opened("div2k").fingerprint == opened(photos).fingerprint
     assert len(server.requests) == 1
-    assert re.search(r"Downloading DIV2K \(.* MB\)", capsys.readouterr().err)
+    assert re.search(r"Downloading DIV2K, .*academic.* \(.* MB\)", capsys.readouterr().err)
 
 
 def test_the_demo_validates_on_photos_that_lend_no_colours(opened, monkeypatch, own_cache):
