@@ -7,7 +7,6 @@ work, and a job that is training is not disturbed by one that adds to the same e
 import io
 import itertools
 import json
-import math
 import os
 import secrets
 import shutil
@@ -21,15 +20,16 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from fire_train.data.records import RECORD, examine_all, hash64
+from fire_train.data.records import RECORD, examine_planes, hash64
 from fire_train.data.shards import images_in, is_archive
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
-from fire_train.images.files import BadImage, measure
+from fire_train.images.files import parse
+from fire_train.images.planes import BadImage
 from fire_train.runtime.files import cache_folder, replacing
 from fire_train.runtime.terminal import progress, say, size_text
 
-FOLDER = "pixels-v2"  # a change to the layout or to decoding takes a new name
+FOLDER = "pixels-v3"  # a change to the layout or to decoding takes a new name
 SECONDS_BETWEEN_SAVES = 10.0
 ROW = np.dtype([*RECORD, ("offset", "<i8"), ("stamp", "<u8")])
 _ELSEWHERE = "Free some space, set FIRE_TRAIN_CACHE to another folder, or stream the images with cache_limit_gb=0."
@@ -62,7 +62,7 @@ def estimate_bytes(source: Source, files: Sequence[str]) -> int:
     loose = [file for file in files if not is_archive(file)]
     for file in (sample := loose[:: len(loose) // 1000 + 1]):
         with suppress(BadImage, OSError), Path(source.address(file)).open("rb") as stream:
-            total += math.prod(measure(stream)) * len(loose) / len(sample)
+            total += parse(stream).nbytes * len(loose) / len(sample)
     archives = [source.address(file) for file in files if is_archive(file)]
     decoded = encoded = 0
     for address in archives[:: len(archives) // 8 + 1]:
@@ -70,7 +70,7 @@ def estimate_bytes(source: Source, files: Sequence[str]) -> int:
             for _, data in itertools.islice(images, 16):
                 encoded += len(data)
                 with suppress(BadImage):
-                    decoded += math.prod(measure(io.BytesIO(data)))
+                    decoded += parse(io.BytesIO(data)).nbytes
     return round(total + sum(stat(address).st_size for address in archives) * decoded / max(encoded, 1))
 
 
@@ -165,7 +165,7 @@ def _extend(entry: Entry, source: Source, stamps: np.ndarray) -> None:
 
         jobs = ((n, *image) for n, file in enumerate(files) for image in images_in(source.address(file), file))
         with progress("Caching", len(files)) as advance:
-            for number, image in examine_all(jobs):
+            for number, image in examine_planes(jobs):
                 if number > done and time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
                     save(number)
                     saved = time.monotonic()

@@ -11,13 +11,15 @@ import numpy as np
 
 from fire_train.config.manifest import SKETCH_BYTES
 from fire_train.errors import FireTrainError, some
-from fire_train.images.files import BadImage, NamedImage, central_crop, decode
-from fire_train.images.hashes import sketch
+from fire_train.images.files import NamedImage, central_crop, decode
+from fire_train.images.hashes import resembling, sketch
 from fire_train.images.levels import Span, check_spans, to_unit
+from fire_train.images.planes import BadImage, plane_name
 from fire_train.runtime.terminal import say
 
 VALIDATION_SIDE = 256
 MAX_THREADS = 16
+MOST_WAITING_BYTES = 1_000_000_000
 
 T = TypeVar("T")
 
@@ -54,11 +56,16 @@ def hash64(*parts: bytes | memoryview) -> int:
     return int.from_bytes(hasher.digest()[:8])
 
 
-def examine(name: str, data: bytes) -> Decoded:
+def examine(name: str, data: bytes) -> list[Decoded]:
+    """Every plane of a file, or one entry for a file that is unreadable."""
     try:
-        pixels = decode(data)
+        planes = decode(data)
     except BadImage as error:
-        return Decoded(f"{name} ({error})", np.empty(0, np.uint8), Record())
+        return [Decoded(f"{name} ({error})", np.empty(0, np.uint8), Record())]
+    return [_noted(plane_name(name, number, len(planes)), pixels) for number, pixels in enumerate(planes)]
+
+
+def _noted(name: str, pixels: np.ndarray) -> Decoded:
     height, width, channels = pixels.shape
     low, high = Span.of(name, pixels)[2:] if pixels.itemsize > 1 else (0.0, 0.0)
     step = max(1, min(height, width) // 128)
@@ -73,17 +80,27 @@ def examine(name: str, data: bytes) -> Decoded:
 
 
 def examine_all(jobs: Iterable[tuple[T, str, bytes]], threads: int | None = None) -> Iterator[tuple[T, Decoded]]:
+    """For each (tag, name, bytes), the first plane under the file's name, once every plane has been read."""
+    for (tag, name), (first, *_) in _in_parallel((((tag, name), name, data) for tag, name, data in jobs), threads):
+        yield tag, first._replace(name=name) if first.record.height else first
+
+
+def examine_planes(jobs: Iterable[tuple[T, str, bytes]]) -> Iterator[tuple[T, Decoded]]:
+    return ((tag, plane) for tag, planes in _in_parallel(jobs, None) for plane in planes)
+
+
+def _in_parallel(jobs: Iterable[tuple[T, str, bytes]], threads: int | None) -> Iterator[tuple[T, list[Decoded]]]:
     """Examine each (tag, name, bytes) in parallel and in order, holding only a few at a time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = threads or min(cores, MAX_THREADS)
-    waiting: deque[tuple[T, Future[Decoded]]] = deque()
+    waiting: deque[tuple[T, int, Future[list[Decoded]]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for tag, name, data in jobs:
-            waiting.append((tag, pool.submit(examine, name, data)))
-            if len(waiting) > 2 * threads:
-                tag, future = waiting.popleft()
+            waiting.append((tag, len(data), pool.submit(examine, name, data)))
+            while len(waiting) > 2 * threads or sum(size for _, size, _ in waiting) > MOST_WAITING_BYTES:
+                tag, _, future = waiting.popleft()
                 yield tag, future.result()
-        for tag, future in waiting:
+        for tag, _, future in waiting:
             yield tag, future.result()
 
 
@@ -106,6 +123,18 @@ def screen(label: str, names: list[str], records: np.ndarray, patch_size: int, w
     return usable
 
 
+class HeldOut(NamedTuple):
+    """The pictures that are kept out of training."""
+
+    likeness: np.ndarray
+    sketches: np.ndarray
+
+    def covers(self, records: np.ndarray) -> np.ndarray:
+        """Which records are those pictures, at any depth, size or compression."""
+        alike = resembling(records["sketch"].tobytes(), self.sketches.tobytes())
+        return alike | np.isin(records["likeness"], self.likeness)
+
+
 def hold_out(likeness: np.ndarray, eligible: np.ndarray, most: int) -> np.ndarray:
     """The positions of the validation images: the eligible pictures with the lowest hashes, one copy of each."""
     distinct = len(np.unique(likeness))
@@ -117,6 +146,25 @@ def hold_out(likeness: np.ndarray, eligible: np.ndarray, most: int) -> np.ndarra
     candidates = np.flatnonzero(eligible)
     _, first = np.unique(likeness[candidates], return_index=True)
     return candidates[first[: min(most, max(1, distinct // 5))]]
+
+
+def with_copies(records: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, HeldOut]:
+    """The validation images take their resized and recompressed copies out of training with them.
+
+    Where those would be most of the data, as a time-lapse's frames may, fewer of `chosen` are held out.
+    """
+    likeness, sketches = records["likeness"], records["sketch"]
+    _, pictures = np.unique(likeness, return_index=True)
+    held, gone = [], np.zeros(len(records), bool)
+    for n in chosen:
+        with_it = gone | HeldOut(likeness[[n]], sketches[[n]]).covers(records)
+        if with_it[pictures].mean() <= 0.5:
+            held.append(n)
+            gone = with_it
+    if len(chosen) and not held:
+        say("Most of the images look alike, so validation cannot show how the prior does on other ones.")
+        return chosen, HeldOut(likeness[chosen], sketches[:0])
+    return np.array(held, int), HeldOut(likeness[held], sketches[held])
 
 
 def centre(pixels: np.ndarray) -> np.ndarray:

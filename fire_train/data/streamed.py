@@ -13,12 +13,14 @@ from fire_train.data.loading import Batches, TrainingData, crop, stack
 from fire_train.data.records import (
     RECORD,
     Decoded,
+    HeldOut,
     centre,
     examine,
     fingerprint,
     hold_out,
     screen,
     validation_images,
+    with_copies,
 )
 from fire_train.data.shards import images_in, is_remote
 from fire_train.data.sources import Source
@@ -49,15 +51,15 @@ class StreamedData(TrainingData):
             images += (own := list(itertools.compress(first, usable)))
             eligible += [source.may_validate is None or image.name in source.may_validate for image in own]
         records = np.array([image.record for image in images], RECORD)
-        held = hold_out(records["likeness"], np.array(eligible), most_held)
+        held, held_out = with_copies(records, hold_out(records["likeness"], np.array(eligible), most_held))
 
         files = [source.address(file) for source in sources for file in source.files]
         sizes = np.array([0 if is_remote(file) else stat(file).st_size for file in files])
         self.fingerprint = fingerprint(np.unique(records["digest"]), np.sort(sizes))
         self.validation = validation_images((images[i][:2] for i in held), white_level)
-        trained = ~np.isin(records["likeness"], records["likeness"][held])
+        trained = ~held_out.covers(records)
         self.sketches, self.validation_sketches = (records["sketch"][part].tolist() for part in (trained, held))
-        self._stream = (files, set(records["likeness"][held].tolist()), patch_size, white_level)
+        self._stream = (files, held_out, patch_size, white_level)
 
     def batches(self, seed: int) -> Batches:
         return _Reader(*self._stream, seed)
@@ -68,7 +70,7 @@ def _probe(source: Source, patch_size: int, wanted: int) -> Iterator[Decoded]:
     seen = set()
     for file in source.files:
         with closing(images_in(source.address(file), file, RETRIES_AT_START)) as images:
-            for image in itertools.starmap(examine, images):
+            for image in itertools.chain.from_iterable(itertools.starmap(examine, images)):
                 usable = min(image.record[:2]) >= patch_size
                 yield image._replace(pixels=centre(image.pixels).copy() if usable else np.empty(0))
                 if usable:
@@ -82,7 +84,7 @@ class _Reader:
     """Its first sample seeds it, and no two ranks, workers or resumed runs share a first sample."""
 
     files: list[str]
-    held_out: set[int]
+    held_out: HeldOut
     side: int
     white_level: float | None
     seed: int
@@ -113,7 +115,10 @@ class _Reader:
             for file in self.rng.sample(self.files, len(self.files)):
                 for name, data in images_in(file, file):
                     skip -= len(data)
-                    if skip <= 0 and self._accepts(image := examine(name, data)):
+                    planes = examine(name, data) if skip <= 0 else []
+                    if planes[1:]:
+                        self.rng.shuffle(planes)
+                    for image in filter(self._accepts, planes):
                         found = True
                         yield image.pixels
                 skip = 0
@@ -134,4 +139,4 @@ class _Reader:
                 self.spans.append(span)
                 if len(self.spans) == PROBED_IMAGES:
                     check_spans(self.spans, self.white_level)
-        return record.likeness not in self.held_out
+        return not self.held_out.covers(np.array([record], RECORD))[0]

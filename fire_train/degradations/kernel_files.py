@@ -13,7 +13,8 @@ from fire_train.config.degradations import MAX_KERNEL_SIZE, DegradationOptions, 
 from fire_train.degradations.kernel_cleaning import Tell, cleaned
 from fire_train.degradations.kernel_text import text_matrix
 from fire_train.errors import FireTrainError, some
-from fire_train.images.files import read_pixels
+from fire_train.images.files import open_image, planes_of
+from fire_train.images.planes import Plane
 from fire_train.runtime.terminal import say
 
 MAX_FILE_BYTES, MAX_TEXT_BYTES = 256_000_000, 32_000_000
@@ -104,7 +105,27 @@ def _arrays(path: Path, tell: Tell) -> list[np.ndarray]:
             return _unstack(_the_variable(dict(archive)))
     if suffix == ".mat":
         return _matlab(path)
-    return [read_pixels(path).mean(axis=2)]
+    with open_image(path) as image:
+        _check_bytes(image.nbytes)
+        kernels = [_visible(plane, tell) for plane in planes_of(image)]
+    if image.axes != "Z":
+        return kernels
+    focus = int(np.argmax([np.square(kernel - np.median(kernel)).sum() for kernel in kernels]))
+    tell(f"this is a z-stack of {len(kernels)} planes, and the one in focus, number {focus + 1}, is the kernel.")
+    return [kernels[focus]]
+
+
+def _visible(plane: Plane, tell: Tell) -> np.ndarray:
+    gray = plane.pixels.mean(axis=2, dtype=float)
+    if plane.alpha is None or not np.ptp(plane.alpha):
+        return gray
+    cover = plane.alpha / plane.alpha.max()
+    if np.ptp(gray[cover > 0]) <= 0.02 * gray.max() or np.allclose(gray, cover * gray.max(), atol=0.02 * gray.max()):
+        tell("the kernel is read from the alpha channel.")
+        return cover
+    if np.isin(cover, (0, 1)).all():
+        return gray * cover
+    raise ValueError("both its colour and its alpha vary, and either may be the kernel. Save it without transparency")
 
 
 def _matlab(path: Path) -> list[np.ndarray]:

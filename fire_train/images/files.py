@@ -2,24 +2,22 @@
 
 import io
 import os
-import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import cv2
 import numpy as np
-from PIL import Image, TiffImagePlugin
 
 from fire_train.errors import FireTrainError
 from fire_train.images.levels import Span, check_range, to_unit, white_of
+from fire_train.images.photos import Photo, encode_photo
+from fire_train.images.planes import BadImage, ImageFile, Plane, as_type
+from fire_train.images.tiffs import Tiff
 from fire_train.runtime.files import replacing
 
-MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 2_000_000_000
-
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit
-warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
+TIFF = (".tif", ".tiff")
 
 
 class NamedImage(NamedTuple):
@@ -27,73 +25,79 @@ class NamedImage(NamedTuple):
     pixels: np.ndarray  # float32, H x W x 3, RGB in [0, 1]
 
 
-class BadImage(Exception):
-    """Why some bytes give no pixels, as a clause."""
-
-
-def measure(file: IO[bytes]) -> tuple[int, int, int]:
-    """From the header alone: the pixels, the channels and the bytes per value that `decode` will give."""
-    start = file.read(16)
+@contextmanager
+def _parsing() -> Iterator[None]:
     try:
-        if start[:2] in (b"II", b"MM"):  # Pillow opens no float colour TIFF, but reads the tags of any
-            tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
-            file.seek(tags.next)
-            tags.load(file)
-            area, bits = tags[256] * tags[257], tags.get(258, (1,))[0]
-            channels = 1 if tags.get(262, 1) <= 1 else 3
-            if bits > 8 and tags.get(277, 1) > 1 and tags.get(284) == 2:  # OpenCV would scramble it
-                raise BadImage("it is a TIFF of over 8 bits with separate colour planes; save it interleaved")
-        else:
-            image = Image.open(file)
-            area, channels = image.width * image.height, 1 if image.mode[0] in "1LIF" else 3
-            bits = 16 if (image.format == "PNG" and ";16" in str(image.tile)) or image.mode[0] == "I" else 8
-    except Image.DecompressionBombError:
-        area = MAX_PIXELS + 1
-    except BadImage:
+        yield
+    except (BadImage, MemoryError):
         raise
-    except Exception as error:  # a broken header can raise nearly anything
-        raise BadImage("it is damaged or not an image") from error
-    if area > MAX_PIXELS:
-        raise BadImage(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; cut it into tiles")
-    return area, channels, 1 if bits <= 8 else 2 if bits <= 16 else 4
+    except Exception as error:  # damaged bytes can make a parser raise nearly anything
+        raise BadImage("it is cut short, damaged or not an image") from error
 
 
-def decode(data: bytes) -> np.ndarray:
-    """Upright pixels as stored: uint8, uint16 or float32, H x W x 1 or RGB, without alpha."""
-    _, channels, depth = measure(io.BytesIO(data))
-    # OpenCV needs ANYCOLOR to keep gray as it is and to read every float TIFF, but it turns some palettes gray.
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | (cv2.IMREAD_ANYCOLOR if channels == 1 or depth == 4 else 0)
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        raise BadImage("it is cut short, damaged or in an unsupported encoding")
-    if pixels.dtype not in (np.uint8, np.uint16):
-        pixels = pixels.astype(np.float32)
-        if not np.isfinite(pixels).all():
-            raise BadImage("it holds NaN or infinite values")
-    if pixels.ndim == 2 or pixels.shape[2] < 3:
-        return np.ascontiguousarray(np.atleast_3d(pixels)[..., :1])
-    return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGB)
+def parse(file: IO[bytes]) -> ImageFile:
+    """Reads the headers alone. The content decides the format, and not the file's name."""
+    with _parsing():
+        kind = Tiff if file.read(2) in (b"II", b"MM") else Photo
+        file.seek(0)
+        image = kind(file)
+    if image.nbytes > MAX_FILE_BYTES:
+        raise BadImage(f"its pixels are over the limit of {MAX_FILE_BYTES // 10**9} GB; split the stack")
+    return image
 
 
-def read_bytes(path: str | Path) -> bytes:
+def pixels_of(image: ImageFile, number: int) -> np.ndarray:
+    """One plane's upright pixels as stored: uint8, uint16 or float32, H x W x 1 or RGB, without alpha."""
+    with _parsing():
+        pixels = image.pixels(number)
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+        raise BadImage("it holds NaN or infinite values")
+    return pixels
+
+
+def planes_of(image: ImageFile) -> Iterator[Plane]:
+    for number in range(image.count):
+        with _parsing():
+            plane = Plane(pixels_of(image, number), image.alpha(number))
+        yield plane
+
+
+def decode(data: bytes) -> list[np.ndarray]:
+    """The pixels of every plane."""
+    image = parse(io.BytesIO(data))
+    return [pixels_of(image, number) for number in range(image.count)]
+
+
+@contextmanager
+def _open(path: str | Path) -> Iterator[IO[bytes]]:
     try:
         with Path(path).open("rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                 raise FireTrainError(f"{path} is over the limit of {MAX_FILE_BYTES // 10**9} GB for an image file.")
-            return file.read()
+            yield file
     except OSError as error:
         raise FireTrainError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def read_pixels(path: str | Path) -> np.ndarray:
-    """The file's pixels at their own depth, as `decode` gives them."""
+def read_bytes(path: str | Path) -> bytes:
+    with _open(path) as file:
+        return file.read()
+
+
+@contextmanager
+def open_image(path: str | Path) -> Iterator[ImageFile]:
+    """Within it, a fault of the file is an error that names the file."""
     try:
-        return decode(read_bytes(path))
+        with _open(path) as file:
+            yield parse(file)
     except BadImage as error:
         raise FireTrainError(f"Cannot read the image {path}: {error}.") from error
+
+
+def read_pixels(path: str | Path, number: int = 0) -> np.ndarray:
+    """The pixels of one plane, at their own depth."""
+    with open_image(path) as image:
+        return pixels_of(image, number)
 
 
 def read_image(path: str | Path, white_level: float | None = None) -> np.ndarray:
@@ -116,28 +120,42 @@ def central_crop(picture: np.ndarray, size: int) -> np.ndarray:
 
 def encode_png(array: np.ndarray) -> bytes:
     """An 8-bit PNG of float H x W x C pixels in [0, 1]."""
-    return _encode(array, ".png", 8)
+    return encode_photo(_quantised(array, 8), ".png", {})
 
 
 def write_image(path: str | Path, array: np.ndarray, bits: int = 8, white_level: float | None = None) -> None:
     """Save float H x W x C pixels in [0, 1], in the format of the suffix, at 8, 16 or 32 (float) bits."""
     check_writable(path := Path(path), bits)
     with replacing(path) as draft:
-        draft.write_bytes(_encode(array, path.suffix.lower(), bits, white_level))
+        draft.write_bytes(encode_photo(_quantised(array, bits, white_level), path.suffix.lower(), {}))
 
 
-def check_writable(path: Path, bits: int) -> None:
-    suffixes = {8: (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".webp", ".bmp"), 16: (".png", ".tif", ".tiff")}
-    allowed = suffixes.get(bits, (".tif", ".tiff"))
+def write_like(source: ImageFile, path: Path, planes: Iterable[Plane], factor: int = 1) -> None:
+    """Save new planes, `factor` times as wide as those of `source`, with all that it holds beside its pixels."""
+    with replacing(path) as draft:
+        if isinstance(source, Tiff) and path.suffix.lower() in TIFF:
+            source.write(draft, planes, factor)
+            return
+        with _parsing():
+            metadata = source.metadata()
+        if "dpi" in metadata:
+            metadata["dpi"] = tuple(factor * float(dots) for dots in metadata["dpi"])
+        (plane,) = planes
+        try:
+            draft.write_bytes(encode_photo(plane, path.suffix.lower(), metadata))
+        except ValueError as error:  # such as more EXIF than a JPEG can hold
+            raise FireTrainError(f"Cannot write {path}: {error}. End its name with .png.") from error
+
+
+def check_writable(path: Path, bits: int, alpha: bool = False, planes: int = 1) -> None:
+    eight = (".png", *TIFF, ".webp", *(() if alpha else (".jpg", ".jpeg", ".bmp")))
+    allowed = TIFF if planes > 1 or bits > 16 else (".png", *TIFF) if bits > 8 else eight
     if path.suffix.lower() not in allowed:
-        raise FireTrainError(f"Cannot write {path} at {bits} bits. End its name with one of {' '.join(allowed)}.")
+        what = f"with {planes} planes" if planes > 1 else f"at {bits} bits{' with alpha' * alpha}"
+        raise FireTrainError(f"Cannot write {path} {what}. End its name with one of {' '.join(allowed)}.")
 
 
-def _encode(array: np.ndarray, suffix: str, bits: int, white_level: float | None = None) -> bytes:
-    pixels = np.nan_to_num(np.atleast_3d(array).astype(np.float32)).clip(0, 1)[..., ::-1]
+def _quantised(array: np.ndarray, bits: int, white_level: float | None = None) -> Plane:
+    pixels = np.nan_to_num(np.atleast_3d(array).astype(np.float32)).clip(0, 1)
     pixels *= white_of(bits // 8, white_level)
-    if bits <= 16:
-        pixels = np.rint(pixels).clip(0, 2**bits - 1).astype(f"uint{bits}")
-    # OpenCV's own choices would lose bits of floats, and need a codec that tifffile lacks for the rest.
-    plain = [cv2.IMWRITE_TIFF_COMPRESSION, cv2.IMWRITE_TIFF_COMPRESSION_NONE] if suffix.startswith(".tif") else []
-    return cv2.imencode(suffix, np.ascontiguousarray(pixels), plain)[1].tobytes()
+    return Plane(as_type(pixels, np.dtype(f"uint{bits}" if bits <= 16 else "float32")))

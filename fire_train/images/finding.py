@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from fire_train.errors import FireTrainError, some
-from fire_train.images.files import read_pixels
+from fire_train.images.files import open_image, pixels_of, read_pixels
 from fire_train.images.levels import Span, check_spans
+from fire_train.images.planes import plane_name
+from fire_train.runtime.terminal import say
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pnm")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".bmp", ".gif", ".jp2", ".ppm", ".pgm", ".pnm"),
+)
 _CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
 
@@ -50,11 +55,14 @@ def find_images(sources: Sequence[str]) -> list[tuple[str, Path]]:
         root = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100 - a link keeps its own name
         if not root.exists():
             raise FireTrainError(f"There is no file or folder {source}.")
-        found = {root / name: name for name in walk(root) if is_image(name)} if root.is_dir() else {root: root.name}
+        files = list(walk(root)) if root.is_dir() else []
+        found = {root / name: name for name in files if is_image(name)} if root.is_dir() else {root: root.name}
         if not found:
             raise FireTrainError(
-                f"No images in {source}: it holds {some(walk(root)) or 'nothing'}.\nImages end in {' '.join(SUFFIXES)}."
+                f"No images in {source}: it holds {some(files) or 'nothing'}.\nImages end in {' '.join(SUFFIXES)}."
             )
+        if others := [name for name in files if not is_image(name)]:
+            say(f"Passed over {len(others):,} in {source} as not images: {some(others)}")
         names = found | names
     if not names:
         raise FireTrainError("No images were given. Name a folder or an image file.")
@@ -70,10 +78,18 @@ def find_images(sources: Sequence[str]) -> list[tuple[str, Path]]:
 
 
 def survey(sources: Sequence[Path], white_level: float | None) -> Iterator[tuple[str, Path, np.ndarray]]:
-    """Each image's name, path and stored pixels. After the last, a set that is saturated or near-black is refused."""
+    """Each plane's name, path and stored pixels. After the last, a set that is saturated or near-black is refused."""
     spans = []
-    for name, path in find_images([str(source) for source in sources]):
-        if (pixels := read_pixels(path)).itemsize > 1:
-            spans.append(Span.of(name, pixels))
-        yield name, path, pixels
+    for file, path in find_images([str(source) for source in sources]):
+        with open_image(path) as image:
+            for number in range(image.count):
+                name, pixels = plane_name(file, number, image.count), pixels_of(image, number)
+                if pixels.itemsize > 1:
+                    spans.append(Span.of(name, pixels))
+                yield name, path, pixels
     check_spans(spans, white_level)
+
+
+def read_plane(path: Path, name: str) -> np.ndarray:
+    """The stored pixels that `survey` gave with this path and name."""
+    return read_pixels(path, 0 if name.endswith(path.name) else int(name.rpartition(" ")[2]) - 1)

@@ -39,6 +39,14 @@ def added(known: str, sketches: Iterable[bytes]) -> str:
 
 def among(known: str, sketches: Iterable[bytes]) -> list[bool]:
     """For each sketch, whether a manifest's list has that picture."""
-    words = np.frombuffer(base64.b64decode(known), np.uint64).reshape(-1, SKETCH_BYTES // 8)
-    distances = (np.bitwise_count(words ^ np.frombuffer(each, np.uint64)).sum(1) for each in sketches)
-    return [bool((bits <= MOST_DIFFERENT_BITS).any()) for bits in distances]
+    packed = base64.b64decode(known)
+    return [bool(resembling(packed, each).any()) for each in sketches]
+
+
+def resembling(sketches: bytes, others: bytes) -> np.ndarray:
+    """For each of many sketches, laid end to end, whether one of a few `others` is the same picture."""
+    many, few = (np.frombuffer(part, np.uint64).reshape(-1, SKETCH_BYTES // 8) for part in (sketches, others))
+    found = np.zeros(len(many), bool)
+    for each in few:
+        found |= np.bitwise_count(many ^ each).sum(1) <= MOST_DIFFERENT_BITS
+    return found

@@ -14,9 +14,10 @@ from fire_train.config.restoring import RestoreConfig
 from fire_train.degradations.mask_files import MaskFile
 from fire_train.errors import FireTrainError, some
 from fire_train.evaluation.priors import PriorShelf
-from fire_train.images.files import MAX_PIXELS, check_writable, is_gray, read_bytes, read_pixels, write_image
+from fire_train.images.files import check_writable, is_gray, read_bytes, read_pixels, write_image
 from fire_train.images.finding import survey
 from fire_train.images.levels import to_unit
+from fire_train.images.planes import MAX_PIXELS
 from fire_train.images.tensors import to_batch, to_picture
 from fire_train.restoring.noise import compression_noise, estimate_noise
 from fire_train.restoring.solving import for_real_images, solve_image

@@ -2,7 +2,9 @@ import cv2
 import h5py
 import numpy as np
 import pytest
+import tifffile
 from scipy.io import savemat
+from scipy.ndimage import gaussian_filter
 from scipy.special import j1
 
 from fire_train.degradations.kernel_cleaning import centred, trimmed
@@ -204,3 +206,19 @@ def test_centring_and_trimming(side):
     kernel = trimmed(centred(np.roll(hook(side), (7, -4), (0, 1)), print))
     assert max(kernel.shape) <= 13
     np.testing.assert_allclose(spectrum(kernel), spectrum(hook(9)), atol=1e-9)
+
+
+@pytest.mark.parametrize("colour", [0, 1, hook(15)])
+def test_a_kernel_in_the_alpha_channel(colour, tmp_path):
+    layers = np.dstack([np.ones((15, 15)) * colour] * 3 + [hook(15)])
+    cv2.imwrite(str(tmp_path / "k.png"), np.rint(layers * 60000).astype(np.uint16))
+    np.testing.assert_allclose(*read_kernels(tmp_path / "k.png"), hook(15) / hook(15).sum())
+
+
+@pytest.mark.parametrize("kind", ["imagej", "ome"])
+def test_a_z_stack_gives_its_focal_plane_and_another_stack_every_plane(kind, tmp_path):
+    planes = np.float32([gaussian_filter(hook(31), abs(z)) for z in range(-1, 4)])
+    for axes in ("ZYX", "TYX"):
+        tifffile.imwrite(tmp_path / f"{axes}.tif", planes, metadata={"axes": axes}, **{kind: True})
+    np.testing.assert_allclose(*read_kernels(tmp_path / "ZYX.tif"), hook(31) / hook(31).sum(), rtol=1e-6)
+    assert len(named_kernels(tmp_path / "TYX.tif")) == 5

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import find_cases
-from fire_train.images import files as images
+from fire_train.images import photos
 from fire_train.images.files import encode_png, read_image, read_pixels, write_image
 from fire_train.images.finding import find_images
 
@@ -21,7 +21,7 @@ def oracle(path):
     """The pixels by Pillow or tifffile, and by how much a correct reader may differ."""
     image = Image.open(path)
     if image.format == "TIFF" and image.tag_v2[258][0] == 16:
-        if image.info["compression"] == "tiff_lzw":  # tifffile lacks the codec; Pillow un-premultiplies the high byte
+        if image.info["compression"] == "tiff_lzw":  # Pillow un-premultiplies the high byte
             return np.asarray(image.convert("RGBA").convert("RGBa"))[..., :3] / 255, 2 / 255
         return np.atleast_3d(tifffile.imread(path))[..., :3] / 65535, 1e-6
     if image.mode == "I;16":
@@ -94,7 +94,7 @@ def test_a_truncated_file_is_refused(tmp_path, suffix, kept):
     [
         (np.full((4, 4), np.nan, "f4"), {}, "NaN"),
         (np.full((4, 4), -1, "f4"), {}, "black must be 0"),
-        (np.ones((3, 8, 8), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "colour planes"),
+        (np.ones((8, 8), "c8"), {}, "complex"),
     ],
 )
 def test_what_would_give_wrong_pixels_is_refused(tmp_path, pixels, options, reason):
@@ -106,7 +106,7 @@ def test_what_would_give_wrong_pixels_is_refused(tmp_path, pixels, options, reas
 @pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [12_500, 60_000])
 def test_a_huge_image_is_refused_from_its_header(tmp_path, monkeypatch, side):
-    monkeypatch.setattr(images.cv2, "imdecode", None)
+    monkeypatch.setattr(photos.cv2, "imdecode", None)
     (tmp_path / "a.png").write_bytes(png(side, side, 8, b""))
     with pytest.raises(FireTrainError, match="150 megapixels"):
         read_image(tmp_path / "a.png")
@@ -191,3 +191,11 @@ def test_finding_nothing_is_an_error(tmp_path):
         find_images([str(tmp_path)])
     with pytest.raises(FireTrainError, match="no file or folder"):
         find_images([str(tmp_path / "gone")])
+
+
+def test_what_is_passed_over_is_named_and_avif_is_not(tmp_path, capsys):
+    Image.fromarray(np.full((8, 8, 3), 100, np.uint8)).save(tmp_path / "a.avif")
+    (tmp_path / "b.heic").touch()
+    ((_, path),) = find_images([str(tmp_path)])
+    assert np.abs(read_image(path) * 255 - 100).max() < 3
+    assert "b.heic" in capsys.readouterr().err
