@@ -14,6 +14,11 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+def on_gpu(x: Tensor) -> bool:
+    """Whether the fast paths for CUDA apply to `x`."""
+    return x.is_cuda
+
+
 def to_nchw(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
@@ -40,10 +45,3 @@ def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
     if recompute and torch.is_grad_enabled():
         return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
     return block(*inputs)
-
-
-def check_close(found: Tensor, expected: Tensor) -> None:
-    """For a fast path's trial against the plain one: they may differ by bf16's rounding, and by no more."""
-    found, expected = found.detach().float().cpu(), expected.detach().float().cpu()
-    if expected.isfinite().all() and not (found - expected).norm() <= 0.05 * expected.norm():
-        raise RuntimeError("its results differ from the plain operations'")

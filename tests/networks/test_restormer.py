@@ -184,7 +184,7 @@ print(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, st
     assert float(result.stdout) < 1e-4
 
 
-@pytest.mark.parametrize("error", [1, 1.2])
+@pytest.mark.parametrize("error", [1, 1.03])
 def test_kernels_that_disagree_with_the_plain_operations_are_not_used(error, monkeypatch):
     from fire_train.networks import cuda
     from fire_train.networks.restormer import ops as restormer_ops
@@ -194,7 +194,6 @@ def test_kernels_that_disagree_with_the_plain_operations_are_not_used(error, mon
     kernels.gated_features = lambda *inputs: error * restormer_plain.gated_features(*inputs)
     monkeypatch.setattr(cuda, "restormer", kernels, raising=False)
     monkeypatch.setattr(restormer_ops, "uses_bf16", lambda *_: True)
-    monkeypatch.setattr(restormer_ops, "_triton_works", None)
     with warnings.catch_warnings(action="ignore"):
         assert restormer_ops.triton_works(torch.device("cpu")) == (error == 1)
 
@@ -220,6 +219,6 @@ def test_triton_kernels_equal_the_plain_operations(shape, monkeypatch):
 
     assert ops.triton_works(torch.device("cuda"))
     found = run()
-    monkeypatch.setattr(ops, "_triton_works", False)
+    monkeypatch.setattr(ops.fast_paths, "allowed", False)
     for ours, plain in zip(found, run(), strict=True):
         assert error(ours, plain) < 1e-4

@@ -1,7 +1,6 @@
 """Replays a method's kernels as CUDA graphs, for calls that take longer to launch than to run."""
 
 import gc
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -10,33 +9,38 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, cuda, nn
 from torch.autograd.function import once_differentiable
 
+from fire_train.networks.cuda.trials import check_close
 from fire_train.networks.folding import frozen_state, tensor_tables, tensors_in
-from fire_train.networks.layout import check_close, working_dtype
+from fire_train.networks.layout import on_gpu, working_dtype
+from fire_train.runtime import fast_paths
+from fire_train.runtime.devices import free_memory
 
 WARM_UP_CALLS = 2
 MAX_GRAPHS = 4
 MAX_ELEMENTS = 1 << 22
 MEMORY_HEADROOM = 2.5
+NO_ROOM = -1
 
 
 @cache
-def _stream(device: int) -> torch.cuda.Stream:
+def _stream(device: int) -> cuda.Stream:
     """One for all captures on a device, as cuBLAS keeps a workspace for each stream that it meets."""
-    return torch.cuda.Stream(device)
+    return cuda.Stream(device)
 
 
 @contextmanager
-def _capture(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
-    collecting = gc.isenabled()
+def _capture(graph: cuda.CUDAGraph, pool: Any, stream: cuda.Stream) -> Iterator[None]:
+    collecting, before = gc.isenabled(), cuda.current_stream()
     gc.disable()  # collecting an old graph would break this capture
     try:
         # Other threads, such as the loader's and NCCL's, go on calling CUDA.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             yield
     finally:
+        cuda.set_stream(before)  # torch stays on the capture's stream if ending the capture fails
         if collecting:
             gc.enable()
 
@@ -60,18 +64,21 @@ def _aliased(tables: list[dict[str, Any]]) -> Iterator[list[Tensor]]:
 
 
 class Recording:
-    """A forward graph and, if anything is trained, its backward graph. Both must first reproduce a plain call."""
+    """A forward graph and, if anything is trained, its backward graph. Both must first reproduce a plain call.
+
+    They are captured on another input than they are tried on, so a value that the capture froze would show.
+    """
 
     def __init__(self, replayed: "Replayed", x: Tensor, trained: bool, pool: Any) -> None:
-        self.forward, self.backward, self.input = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), x.clone()
+        self.forward, self.backward, self.input = cuda.CUDAGraph(), cuda.CUDAGraph(), torch.zeros_like(x)
         self.waiting: weakref.WeakSet[Any] = weakref.WeakSet()
         stream = _stream(x.device.index)
         with _aliased(replayed.tables if trained else []) as leaves:
             # Whatever is set up on first use must be so before the capture, on its stream, for both passes.
-            torch.cuda.empty_cache()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                output = replayed.run(self.input)
+            cuda.empty_cache()
+            stream.wait_stream(cuda.current_stream())
+            with cuda.stream(stream):
+                output = replayed.run(x.clone())
                 plain_output, self.upstream = output.detach(), output.detach().sign()
                 plain_gradients = _flat_gradient(output, leaves, self.upstream) if trained else None
             del output
@@ -81,11 +88,12 @@ class Recording:
             if trained:
                 with _capture(self.backward, self.forward.pool(), stream):
                     self.gradients = _flat_gradient(output, leaves, self.upstream)
-        torch.cuda.current_stream().wait_stream(stream)
-        check_close(self.replay(x), plain_output)
+        cuda.current_stream().wait_stream(stream)
+        check_close(self.replay(x), plain_output, given=x if x.shape == plain_output.shape else None)
         if plain_gradients is not None:
             self.backward.replay()
             check_close(self.gradients, plain_gradients)
+        fast_paths.passed.add(fast_paths.GRAPHS)
         self.shapes, self.sizes = [leaf.shape for leaf in leaves], [leaf.numel() for leaf in leaves]
 
     def replay(self, x: Tensor) -> Tensor:
@@ -124,7 +132,7 @@ class Replayed:
     """
 
     def __init__(self, network: nn.Module, name: str, modules: list[nn.Module], training: bool) -> None:
-        self.network, self.name, self.training, self.failed = network, name, training, False
+        self.network, self.name, self.training = network, name, training
         self.tables = [table for module in modules for table in tensor_tables(module)]
         self.recordings: dict[Hashable, Recording] = {}
         self.seen: Counter[Hashable] = Counter()
@@ -147,12 +155,12 @@ class Replayed:
             self.recordings, self.seen, self.state = {}, Counter(), state
             self.sources = [t.detach() for t in tensors]
         trained = [t for t in tensors if t.requires_grad] if torch.is_grad_enabled() else []
-        if self.failed or not self._suits(x, bool(trained)):
+        if not fast_paths.usable(fast_paths.GRAPHS) or not self._suits(x, bool(trained)):
             return self.run(x)
         key = x.shape, x.dtype, x.device, working_dtype(x), torch.is_inference_mode_enabled()
-        with torch.cuda.device_of(x):
+        with cuda.device_of(x):
             if key not in self.recordings:
-                if self.training and self.recordings:
+                if (self.training and self.recordings) or self.seen[key] == NO_ROOM:
                     return self.run(x)
                 if self.seen[key] < WARM_UP_CALLS:
                     return self._warm_up(x, key)
@@ -162,9 +170,8 @@ class Replayed:
                 try:
                     self.recordings[key] = Recording(self, x, bool(trained), pool)
                 except RuntimeError as error:
-                    warnings.warn(f"CUDA graphs do not work here, so the network runs slower: {error}", stacklevel=2)
-                    self.failed = True
-            if self.failed:
+                    fast_paths.give_up(fast_paths.GRAPHS, error)
+            if key not in self.recordings:  # outside the handler, whose traceback holds the failed graph's memory
                 return self.run(x)
             recording = self.recordings[key] = self.recordings.pop(key)  # the most recently used comes last
             if len(self.recordings) > MAX_GRAPHS:
@@ -174,14 +181,21 @@ class Replayed:
             return _Replay.apply(recording, x, *trained) if trained else recording.replay(x)
 
     def _suits(self, x: Tensor, trained: bool) -> bool:
-        if not x.is_cuda or x.requires_grad or x.numel() > MAX_ELEMENTS or torch.cuda.is_current_stream_capturing():
+        if not on_gpu(x) or x.requires_grad or x.numel() > MAX_ELEMENTS or cuda.is_current_stream_capturing():
             return False
         return torch.is_grad_enabled() and not self.network.recompute if self.training else not trained
 
     def _warm_up(self, x: Tensor, key: Hashable) -> Tensor:
-        """A plain call, which counts toward recording if what it keeps for the backward pass leaves enough room."""
-        before = torch.cuda.memory_allocated()
+        """A plain call. The last one rules recording out unless a graph that holds its peak would leave enough room.
+
+        With the allocator's cache emptied first, what it has reserved afterwards is that peak.
+        """
+        self.seen[key] += 1
+        if self.seen[key] < WARM_UP_CALLS:
+            return self.run(x)
+        cuda.empty_cache()
+        before, room = cuda.memory_reserved(), free_memory(x.device)
         output = self.run(x)
-        room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - before
-        self.seen[key] += MEMORY_HEADROOM * (torch.cuda.memory_allocated() - before) < room
+        if MEMORY_HEADROOM * (cuda.memory_reserved() - before) >= room:
+            self.seen[key] = NO_ROOM
         return output

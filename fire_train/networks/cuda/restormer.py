@@ -84,7 +84,8 @@ def _gate(x: Tensor, weight: Tensor, gradient: Tensor | None) -> Tensor:
 def _gram(x: Tensor) -> Tensor:
     """x^T x in fp32, per sample."""
     runs = in_runs(x)
-    return torch.bmm(runs.mT, runs, out_dtype=torch.float32).unflatten(0, (len(x), -1)).sum(1)
+    widened: Any = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}  # which needs sm_80
+    return torch.bmm(runs.mT, runs, **widened).unflatten(0, (len(x), -1)).sum(1)
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

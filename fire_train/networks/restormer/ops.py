@@ -1,41 +1,42 @@
 """The steps of a Restormer block that touch its large NHWC activations. Weights come in the parameters' precision."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fire_train.networks.layout import check_close
+from fire_train.networks.cuda.trials import check_close, own_autograd
+from fire_train.networks.layout import on_gpu
 from fire_train.networks.restormer import plain as restormer_plain
+from fire_train.runtime import fast_paths
 from fire_train.runtime.devices import uses_bf16
 
-_triton_works: bool | None = None
+_tried_dtypes: list[torch.dtype] = []
 
 
 def triton_works(device: torch.device) -> bool:
     """Whether the kernels run here, and agree with the plain operations on the CPU. Triton may be missing, or lack the
     C compiler, headers or GPU that it needs, so trying is the only sure test."""
-    global _triton_works
-    if _triton_works is None:
+    if not _tried_dtypes and fast_paths.usable(fast_paths.KERNELS):
+        dtypes = [torch.float32, torch.bfloat16] if uses_bf16("auto", device) else [torch.float32]
         try:
             from fire_train.networks.cuda import restormer as restormer_cuda
 
-            dtype = torch.bfloat16 if uses_bf16("auto", device) else torch.float32
-            expected = _trial(restormer_plain, torch.device("cpu"), torch.float32)
-            for found, wanted in zip(_trial(restormer_cuda, device, dtype), expected, strict=True):
-                check_close(found, wanted)
-            _triton_works = True
+            exact = _trial(restormer_plain, torch.device("cpu"), torch.float32)
+            for dtype in dtypes:
+                found, plain = (_trial(backend, device, dtype) for backend in (restormer_cuda, restormer_plain))
+                for ours, theirs, wanted in zip(found, plain, exact, strict=True):
+                    check_close(ours, wanted, plain=theirs)
+            _tried_dtypes.extend(dtypes)
+            fast_paths.passed.add(fast_paths.KERNELS)
         except Exception as error:
-            warnings.warn(f"Triton does not work here, so the networks run slower: {error}", stacklevel=2)
-            _triton_works = False
-    return _triton_works
+            fast_paths.give_up(fast_paths.KERNELS, error)
+    return fast_paths.usable(fast_paths.KERNELS)
 
 
 def _trial(backend: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Each operation's output, and their gradients, free of whatever autograd settings the caller is under."""
-    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
+    with torch.inference_mode(False), torch.enable_grad(), own_autograd(device):
         generator, shapes = torch.Generator().manual_seed(0), ((2, 24, 20, 32), (96, 32), (96, 1, 3, 3))
         leaves = [(0.3 * torch.randn(shape, generator=generator)).to(device).requires_grad_() for shape in shapes]
         x, pointwise, depthwise = leaves[0].to(dtype), *leaves[1:]
@@ -49,7 +50,7 @@ def _trial(backend: Any, device: torch.device, dtype: torch.dtype) -> list[Tenso
 
 
 def _backend(x: Tensor) -> Any:
-    if not (x.is_cuda and x.dtype != torch.float64 and triton_works(x.device)):
+    if not (on_gpu(x) and triton_works(x.device) and x.dtype in _tried_dtypes):
         return restormer_plain
     from fire_train.networks.cuda import restormer as restormer_cuda
 
