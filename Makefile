@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check setup
+.PHONY: demo test gpu check setup
 
 demo: setup
 	$(BIN)/fire-train recipe=restormer_gauss preset=demo
 
 test: setup
 	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu: setup
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 check: setup
 	$(BIN)/ruff check .

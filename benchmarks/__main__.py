@@ -23,6 +23,7 @@ from fire_train.reports.tables import Table, as_markdown
 from fire_train.runtime.devices import device_type, uses_bf16
 
 SWITCHES = "bf16,bf16+last,bf16+compile,bf16+last+compile"
+OUT_OF_TIME = "out of time"
 COLUMNS = ["contender", "ms", "ours is faster by", "peak GB", "first step done (s)", "of matmul rate"]
 
 
@@ -37,7 +38,8 @@ def matmul_rate(device: torch.device) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def measure(work: Work, contender: str, folder: Path) -> dict[str, Any] | None:
+def measure(work: Work, contender: str, folder: Path, timeout: float | None = None) -> dict[str, Any]:
+    """What the contender reports, or its `error`."""
     command = [
         sys.executable,
         "-m",
@@ -47,17 +49,20 @@ def measure(work: Work, contender: str, folder: Path) -> dict[str, Any] | None:
         str(folder),
         str(time.time()),
     ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return {"error": OUT_OF_TIME}
     if done.returncode:
         print(f"{work.name}, {contender} failed:\n{done.stderr[-600:]}", file=sys.stderr)
-        return None
+        return {"error": done.stderr[-2000:]}
     result = json.loads(done.stdout.splitlines()[-1])
     print(f"{work.name}, {contender}: {median(result['seconds']) * 1000:.1f} ms", file=sys.stderr, flush=True)
     return result
 
 
 def table(work: Work, results: dict[str, Any], rate: float) -> Table:
-    seconds = {name: median(result["seconds"]) for name, result in results.items() if result}
+    seconds = {name: median(result["seconds"]) for name, result in results.items() if "error" not in result}
     best = min(
         (name for name in seconds if name not in ("ours", "stock", "deepinv.Trainer")),
         key=seconds.__getitem__,
@@ -75,7 +80,11 @@ def table(work: Work, results: dict[str, Any], rate: float) -> Table:
         ]
         for name, taken in seconds.items()
     ]
-    rows += [[name, "failed", "", "", "", ""] for name in results if name not in seconds]
+    rows += [
+        [name, OUT_OF_TIME if results[name]["error"] == OUT_OF_TIME else "failed", "", "", "", ""]
+        for name in results
+        if name not in seconds
+    ]
     return Table(
         [("", heading) for heading in COLUMNS], rows, f"{work.title}. At the matmul rate: {floor * 1000:,.1f} ms."
     )

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.works import Work
 from fire_train.cli import main as fire_train
+from fire_train.runtime import fast_paths
 
 OUR_WARM_UP = {"cpu": 2, "cuda": 8}  # on a GPU, compilation and graph recording are spread over the first steps
 
@@ -23,7 +24,7 @@ def _rows(path: Path) -> list[dict[str, str]]:
 
 def our_training(work: Work, folder: Path) -> tuple[float, list[float]]:
     """The paper's recipe through the command line, with no flag for speed, stopped by SIGTERM after a few steps."""
-    record, warm_up, first = folder / "run/metrics.csv", OUR_WARM_UP[work.device], []
+    record, warm_up, first = folder / work.recipe / "metrics.csv", OUR_WARM_UP[work.device], []
 
     def watch() -> None:
         while (done := len(_rows(record))) < warm_up + work.steps:
@@ -33,9 +34,10 @@ def our_training(work: Work, folder: Path) -> tuple[float, list[float]]:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
-    recipe = "lama_random" if work.name == "lama" else "restormer_gauss"
     sizes = [f"batch_size={work.batch}", f"patch_size={work.size}", f"accelerator={work.device}"]
-    fire_train([f"recipe={recipe}", f"init={folder / 'weights.pth'}", "data=demo", *sizes, f"out={record.parent}"])
+    start = [f"recipe={work.recipe}", f"init={folder / 'weights.pth'}", "data=demo"]
+    if fire_train([*start, *sizes, f"out={record.parent}"]) != 128 + signal.SIGTERM:
+        sys.exit("The run ended by itself.")
     rows = _rows(record)[warm_up:]
     assert rows[-1]["skipped"] == "0"
     seconds = [work.batch / float(row["images_per_second"]) for row in rows]
@@ -67,7 +69,8 @@ def main(work: Work, contender: str, folder: Path, launched: float) -> None:
             first, seconds = (stock.fire if work.name == "fire" else stock.training)(work, contender, folder)
     resident = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     peak = torch.cuda.max_memory_allocated() if work.device == "cuda" else resident * 1024
-    print("\n" + json.dumps({"seconds": seconds, "first": first - launched, "peak": peak}))
+    paths = {"passed": sorted(fast_paths.passed), "failed": fast_paths.failed}
+    print("\n" + json.dumps({"seconds": seconds, "first": first - launched, "peak": peak, **paths}))
 
 
 if __name__ == "__main__":

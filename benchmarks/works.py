@@ -21,6 +21,7 @@ class Work:
     size: int
     steps: int
     """Timed steps, or FiRe iterations."""
+    recipe: str = ""
 
     @property
     def title(self) -> str:
@@ -36,9 +37,9 @@ def works_for(device: torch.device) -> dict[str, Work]:
     """The paper's sizes on a GPU, and smaller batches on a CPU."""
     on_gpu = {"restormer": (8, 256, 8), "lama": (64, 128, 60), "fire": (3, 256, 20)}
     on_cpu = {"restormer": (2, 128, 5), "lama": (16, 128, 5), "fire": (3, 256, 2)}
-    return {
-        name: Work(name, device.type, *sizes) for name, sizes in (on_gpu if device.type == "cuda" else on_cpu).items()
-    }
+    recipes = {"restormer": "restormer_gauss", "lama": "lama_random", "fire": ""}
+    sizes = on_gpu if device.type == "cuda" else on_cpu
+    return {name: Work(name, device.type, *sizes[name], recipe) for name, recipe in recipes.items()}
 
 
 def prepare_inputs(work: Work, folder: Path, images: Path | None) -> None:

@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from fire_train.errors import FireTrainError, nearest
+from fire_train.errors import FireTrainError, Interrupted, nearest
+from fire_train.runtime.failures import leave_job
+from fire_train.runtime.process import is_out_of_memory, prepare_process
 
 VERBS = {
     "train": ("[train] recipe=NAME [key=value ...]", "train a prior, export its bundle and prove it in FiRe"),
@@ -33,29 +35,38 @@ PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pi
 
 
 def main(arguments: list[str] | None = None) -> int:
-    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_process()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except FireTrainError as error:
-        print(error if rank == "0" else f"Rank {rank}: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        print("Interrupted. Run the same command to go on.", file=sys.stderr)
-        return 130
-    except BrokenPipeError:
+    except BaseException as error:
+        if (code := _report(error)) is None:
+            raise
+        if not isinstance(error, Interrupted):  # the ranks agree on that, and all end in order
+            leave_job(code)
+        return code
+    return 0
+
+
+def _report(error: BaseException) -> int | None:
+    """Explain a failure and give its exit code. None is for one of our own, whose traceback is needed."""
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
+    if isinstance(error, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except RuntimeError as error:
-        if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            print("Out of memory. In training, lower micro_batch; in evaluation, use smaller images.", file=sys.stderr)
-        elif any(sign in str(error) for sign in PEER_LOST):
-            print(f"Rank {rank} stops, because another rank has ended.", file=sys.stderr)
-        else:
-            raise
-        return 1
-    return 0
+    if isinstance(error, FireTrainError):
+        message, code = str(error) if rank == "0" else f"Rank {rank}: {error}", error.exit_code
+    elif isinstance(error, KeyboardInterrupt):
+        message, code = "Interrupted. Run the same command to go on.", 130
+    elif is_out_of_memory(error):
+        message, code = "Out of memory. In training, lower micro_batch; in evaluation, use smaller images.", 1
+    elif isinstance(error, RuntimeError) and any(sign in str(error) for sign in PEER_LOST):
+        message, code = f"Rank {rank} stops, because another rank has ended.", 1
+    else:
+        return None
+    print(message, file=sys.stderr)
+    return code
 
 
 def _dispatch(words: list[str]) -> None:

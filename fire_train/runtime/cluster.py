@@ -2,8 +2,6 @@
 
 import logging
 import os
-import threading
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +12,11 @@ import torch
 
 from fire_train.config.machine import MachineOptions
 from fire_train.errors import FireTrainError
-from fire_train.networks.acceleration import prepare_process
-from fire_train.runtime import terminal
-from fire_train.runtime.devices import device_type
+from fire_train.runtime import failures, fast_paths, terminal
+from fire_train.runtime.devices import device_type, start_gpu
 
-PATIENCE = timedelta(days=1)  # a rank may wait this long while another packs data; a dead rank is noticed at once
+PATIENCE = timedelta(minutes=30)  # for the other ranks, at the start and within a step
+PATIENCE_FOR_RESULTS = timedelta(days=1)  # one rank may have hours more of evaluation left than another
 PARENT = "FIRE_TRAIN_PARENT"
 
 
@@ -35,6 +33,8 @@ class Cluster:
 
         for name in ("pytorch_lightning", "lightning_fabric"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        if self.size > 1 and not torch.distributed.is_nccl_available():  # as on Windows
+            strategy_options["process_group_backend"] = "gloo"
         return {
             "accelerator": self.device.type,
             "devices": self.per_node,
@@ -52,10 +52,11 @@ class Cluster:
 
         with warnings.catch_warnings(action="ignore"):
             Fabric(**self.lightning_options(DDPStrategy)).launch()
+        group: Any = torch.distributed.new_group(timeout=PATIENCE_FOR_RESULTS)
 
         def gather(value: Any) -> list[Any]:
             values = [None] * self.size
-            torch.distributed.all_gather_object(values, value)
+            torch.distributed.all_gather_object(values, value, group)
             return values
 
         return gather
@@ -63,7 +64,7 @@ class Cluster:
 
 def join_cluster(options: MachineOptions) -> Cluster:
     """Find this process's place, and set it up for its device."""
-    _translate_slurm()
+    under_srun = _translate_slurm()
     kind, env = device_type(options.accelerator), os.environ
     per_node = size = options.devices or 1
     local_rank = rank = int(env.get("LOCAL_RANK", 0))
@@ -77,10 +78,8 @@ def join_cluster(options: MachineOptions) -> Cluster:
             raise FireTrainError(
                 f"{size} processes cannot be spread evenly, {per_node} to a node. Give each node as many."
             )
-    elif rank and PARENT in env:
-        threading.Thread(target=_end_with_parent, args=[int(env[PARENT])], daemon=True).start()
-    elif size > 1:
-        env[PARENT] = str(os.getpid())
+    if kind == "mps" and size > 1:
+        raise FireTrainError("accelerator=mps runs in one process. Leave devices out.")
     if kind == "cuda" and per_node > torch.cuda.device_count():
         raise FireTrainError(
             f"{per_node} processes per node need {per_node} GPUs, but {torch.cuda.device_count()} are visible.\n"
@@ -88,20 +87,39 @@ def join_cluster(options: MachineOptions) -> Cluster:
         )
     if rank:
         terminal.mute()
-    device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
+    _guard_against_hangs(rank, size, under_srun)
+    fast_paths.allowed = options.fast_paths
+    device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device(kind)
     if kind == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = options.precision != "fp32"
-    prepare_process(device)
+        start_gpu(device)
     return Cluster(device, per_node, size, rank)
 
 
-def _translate_slurm() -> None:
-    """Make the tasks of an `srun` look like torchrun's. A batch script that runs the command directly is one task."""
+def _guard_against_hangs(rank: int, size: int, under_srun: bool) -> None:
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        failures.follow_parent(os.getppid(), save_first=True)
+    if size == 1:
+        return
+    failures.leave_job_on_uncaught_errors()
+    if under_srun:
+        failures.follow_other_ranks()
+        terminal.say(f"srun started {size} tasks. Each must run this command, and they wait 30 minutes for each other.")
+    elif rank and PARENT in env:
+        failures.follow_parent(int(env[PARENT]), save_first=False)
+    elif "LOCAL_WORLD_SIZE" not in env:
+        env[PARENT] = str(os.getpid())
+
+
+def _translate_slurm() -> bool:
+    """Make the tasks of an `srun` look like torchrun's. Tells whether this is one of several.
+
+    A batch script that runs the command directly is one task. So is the shell of `srun --pty`, as no other gets input.
+    """
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if tasks == 1 or "LOCAL_RANK" in env:
-        return
+    if tasks == 1 or "LOCAL_RANK" in env or ("SLURM_PTY_PORT" in env and os.isatty(0)):
+        return False
     from lightning_fabric.plugins.environments import SLURMEnvironment
 
     nodes = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
@@ -120,10 +138,4 @@ def _translate_slurm() -> None:
         raise FireTrainError(
             "The tasks must fill the nodes evenly and in order: use srun --ntasks-per-node=N --distribution=block."
         )
-
-
-def _end_with_parent(parent: int) -> None:
-    """A rank whose starter died would wait for it for ever, holding its GPU."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+    return True

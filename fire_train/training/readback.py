@@ -35,7 +35,7 @@ class Readback:
         return event
 
     def put(self, step: int, values: Tensor) -> None:
-        self.waiting.append((step, values.to("cpu", non_blocking=True), self._now()))
+        self.waiting.append((step, values.to("cpu", non_blocking=self.on_gpu), self._now()))
 
     def take(self, everything: bool) -> Iterator[Outcome]:
         while len(self.waiting) > (STEPS_AHEAD_ON_A_GPU if self.on_gpu and not everything else 0):

@@ -16,6 +16,8 @@ from fire_train.config.manifest import read_manifest
 from fire_train.errors import FireTrainError, Interrupted
 from fire_train.images.files import NamedImage
 from fire_train.images.tensors import to_picture
+from fire_train.runtime.failures import leave_job_soon
+from fire_train.runtime.process import STOP_SIGNALS
 from fire_train.training.folder import BEST, CHECKPOINT
 from fire_train.training.history import History
 from fire_train.training.module import PriorTraining
@@ -25,8 +27,8 @@ from fire_train.training.tracking import Tracker
 from fire_train.training.validation import FIRE_SCORE, before_and_after, score_as_prior, validate
 from fire_train.weights.bundle import save_bundle
 
-MOST_SKIPS_IN_A_ROW = 10
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # SLURM's --signal sends the last
+MOST_BAD_STEPS_IN_A_ROW = 10
+BLOWN_UP_LOSS = 100.0  # white is 1
 PANELS = 4
 
 
@@ -44,7 +46,7 @@ class Supervisor(Callback):
     ) -> None:
         self.module, self.config, self.held_out = module, module.config, held_out
         self.history, self.tracker, self.advance = history, tracker, advance
-        self.skipped, self.skips_in_a_row, self.saved_step = skipped, 0, module.step
+        self.skipped, self.bad_steps, self.saved_step = skipped, 0, module.step
         self.recent: deque[Outcome] = deque(maxlen=50)
         self.stopping, self.signalled_at, self.signal = False, 0.0, signal.SIGTERM
         self.diverged = False
@@ -58,6 +60,10 @@ class Supervisor(Callback):
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:  # Lightning puts the earlier handlers back when it ends
                 signal.signal(number, self._on_signal)
+
+    def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
+        if trainer.world_size > 1:
+            leave_job_soon(exception)
 
     def _check_ranks_agree(self, trainer: Trainer) -> None:
         own = (self.module.step, self.module.prior.provenance.data_fingerprint)
@@ -79,13 +85,16 @@ class Supervisor(Callback):
         saves = step == self.config.steps or step % self.config.checkpoint_every == 0
         for outcome in self.readback.take(everything=saves or self._validates(step)):
             self._record(outcome, trainer)
-        self.diverged = self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW
+        self.diverged = self.bad_steps >= MOST_BAD_STEPS_IN_A_ROW
         if self.stopping or self.diverged:
             for outcome in self.readback.take(everything=True):
                 self._record(outcome, trainer)
-            trainer.should_stop = True
-        if (saves or self.stopping) and not self.diverged:
-            self._save()
+        # Weights that have begun to diverge never replace the last good checkpoint.
+        if (saves or self.stopping) and self.bad_steps < min(2, step) and not self.diverged:
+            self.diverged = not trainer.strategy.reduce_boolean_decision(self.module.gives_sane_output())
+            if not self.diverged:
+                self._save()
+        trainer.should_stop = self.stopping or self.diverged
 
     def _validates(self, step: int) -> bool:
         return bool(self.held_out) and (step == self.config.steps or step % self.config.validation.every == 0)
@@ -93,7 +102,7 @@ class Supervisor(Callback):
     def _record(self, outcome: Outcome, trainer: Trainer) -> None:
         self.stopping |= bool(outcome.stop)
         self.skipped += int(outcome.skipped)
-        self.skips_in_a_row = self.skips_in_a_row + 1 if outcome.skipped else 0
+        self.bad_steps = self.bad_steps + 1 if outcome.skipped or outcome.loss > BLOWN_UP_LOSS else 0
         row = {
             "step": outcome.step,
             "loss": outcome.loss,
@@ -139,9 +148,8 @@ class Supervisor(Callback):
             self.tracker.log_panels(step, {name: to_picture(torch.cat(panel, 3)[0]) for name, panel in panels.items()})
 
     def _save(self) -> None:
-        """Weights that have begun to diverge never replace the last good checkpoint."""
         module = self.module
-        if self.history is None or self.skips_in_a_row >= min(2, module.step) or not module.gives_sane_output():
+        if self.history is None:
             return
         self.history.sync()
         module.prior.provenance = module.prior.provenance.model_copy(update={"steps": module.step})
@@ -154,12 +162,13 @@ class Supervisor(Callback):
         kept = (
             f"The checkpoint of step {self.saved_step:,} is kept" if self.saved_step else "There is no checkpoint yet"
         )
-        if self.stopping or self.module.asked_to_stop:
+        if (self.stopping or self.module.asked_to_stop) and not self.diverged:
             raise Interrupted(
                 f"Stopped at step {self.module.step:,}. {kept}: run the same command to go on.", self.signal
             )
-        if self.saved_step != self.config.steps:
+        if self.diverged or self.saved_step != self.config.steps:
+            sign = f"{self.skipped:,} steps were not finite" if self.skipped else "the network's output has blown up"
             raise FireTrainError(
-                f"Training has diverged by step {self.module.step:,}; {self.skipped:,} steps were not finite.\n"
+                f"Training has diverged by step {self.module.step:,}: {sign}.\n"
                 f"{kept}. Start a new run with a lower lr, or with precision=fp32."
             )

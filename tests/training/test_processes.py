@@ -5,13 +5,15 @@ import random
 import resource
 import signal
 import socket
+import sys
 import time
 
 import psutil
 import pytest
-from support import TINY, column, finish, refusal, run, same_weights, start, wait_for_step
+from support import COMMAND, TINY, column, finish, refusal, run, same_weights, start, wait_for_step
 
 from fire_train.config.manifest import read_manifest
+from fire_train.training.module import PriorTraining
 
 KILLS = int(os.environ.get("FIRE_TRAIN_TEST_KILLS", 2))
 STEPS = 20 * (KILLS + 1)
@@ -43,9 +45,8 @@ def test_sigkill_at_random_moments_changes_no_bit(devices, words, tmp_path):
         assert column(out / "metrics.csv", name) == column(tmp_path / "whole/metrics.csv", name)
 
 
-def test_two_slurm_nodes_with_uneven_shares_give_the_losses_of_one_process(words, tmp_path):
-    words = [*words, "steps=8", "batch_size=5", "precision=fp32"]
-    run(*words, f"out={tmp_path / 'one'}")
+def srun(*words):
+    """Two tasks, as srun starts them on two nodes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -56,15 +57,13 @@ def test_two_slurm_nodes_with_uneven_shares_give_the_losses_of_one_process(words
         "SLURM_STEP_NODELIST": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
-    tasks = [
-        start(
-            *words,
-            "micro_batch=2",
-            "workers=1",
-            env={**job, "SLURM_PROCID": n, "SLURM_NODEID": n, "SLURM_LOCALID": "0"},
-        )
-        for n in "01"
-    ]
+    return [start(*words, env={**job, "SLURM_PROCID": n, "SLURM_NODEID": n, "SLURM_LOCALID": "0"}) for n in "01"]
+
+
+def test_two_slurm_nodes_with_uneven_shares_give_the_losses_of_one_process(words, tmp_path):
+    words = [*words, "steps=8", "batch_size=5", "precision=fp32"]
+    run(*words, f"out={tmp_path / 'one'}")
+    tasks = srun(*words, "micro_batch=2", "workers=1")
     assert "on 2 x cpu" in finish(tasks[0])
     assert finish(tasks[1]) == ""
     for name in ("loss", "val_psnr"):
@@ -93,6 +92,52 @@ def test_the_death_of_one_rank_ends_them_all(words, tmp_path):
     (second,) = psutil.Process(process.pid).children()
     second.kill()
     assert "Traceback" not in finish(process, None)
+
+
+AS_UNDER_NCCL = """
+import atexit, os, pathlib, time
+from fire_train import FireTrainError
+from fire_train.training.module import PriorTraining
+
+def step(*_):
+    atexit.register(time.sleep, 1000)  # the exit handler waits for the other ranks
+    if os.environ.get("LOCAL_RANK", "0") != "0" or os.environ.get("RANK", "0") != "0":
+        pathlib.Path(__file__).with_suffix(".raised").touch()
+        raise {}("planted")
+    time.sleep(1000)  # and they wait for this one, without noticing that it has gone
+
+PriorTraining.training_step = step
+"""
+
+
+@pytest.mark.parametrize(("launcher", "error"), [("devices=2", "FireTrainError"), ("srun", "ValueError")])
+def test_a_rank_that_raises_ends_the_job_within_a_minute(launcher, error, words, tmp_path):
+    (plugin := tmp_path / "fault.py").write_text(AS_UNDER_NCCL.format(error))
+    words = ["--plugin", plugin, *words]
+    processes = srun(*words) if launcher == "srun" else [start(*words, launcher)]
+    assert "planted" in "".join(finish(process, None) for process in processes)
+    assert time.time() - plugin.with_suffix(".raised").stat().st_mtime < 25  # before the deadline for cleaning up
+
+
+def test_a_rank_saves_and_ends_when_a_signal_kills_torchrun(words, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", *COMMAND[1:]]
+    out, agent = tmp_path / "run", start(*words, command=torchrun)
+    wait_for_step(agent, out, 3)
+    agent.send_signal(signal.SIGUSR1)
+    assert "run the same command" in finish(agent, -signal.SIGUSR1)
+    assert read_manifest(out / "checkpoint.safetensors").provenance.steps == column(out / "metrics.csv", "step")[-1]
+
+
+@pytest.mark.parametrize(("every", "last", "kept"), [(2, 6, "step 4 is kept"), (1000, 15, "no checkpoint")])
+def test_weights_that_are_finite_but_blown_up_end_the_run(every, last, kept, words, tmp_path, monkeypatch, capsys):
+    def blow_up(module, *_):
+        if module.step == 5:
+            module.prior.restorer.network.output.weight.data.fill_(1e6)
+
+    monkeypatch.setattr(PriorTraining, "on_train_batch_start", blow_up)
+    message = refusal(capsys, *words, "steps=100", f"checkpoint_every={every}", "validate=false")
+    assert "blown up" in message and kept in message
+    assert column(tmp_path / "run/metrics.csv", "step")[-1] == last
 
 
 def test_a_write_that_fails_leaves_the_last_checkpoint(words, tmp_path):
