@@ -23,7 +23,7 @@ from support import photo_folder, run, tiny_bundle
 from fire_train.cli import main
 
 MOMENTS = int(os.environ.get("FIRE_TRAIN_TEST_KILLS", 2))
-SOLVING = ["prior=../prior.safetensors", "problem=gaussian_blur", "accelerator=cpu"]
+SOLVING = ["prior=../prior.safetensors", "problem=gaussian_blur", "problem.sigma=1", "accelerator=cpu"]
 COMMANDS = {
     "pack": ["pack", "../photos", "out=shards", "shard_size_mb=0.01"],
     "tune": ["tune", "images=../photos", *SOLVING, "trials=3", "crops=1", "crop_size=32", "out=tuned.safetensors"],

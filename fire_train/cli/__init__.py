@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from fire_train.errors import FireTrainError, Interrupted, nearest
+from fire_train.runtime.cores import make_room_for_neighbours
 from fire_train.runtime.failures import leave_job
 from fire_train.runtime.process import is_out_of_memory, prepare_process
 
@@ -31,6 +32,7 @@ OPTIONS = """Options:
   --dry-run       check the configuration and print it, resolved
   --plugin FILE   add the networks and degradations that a Python file registers
   --help          with a verb, list its keys"""
+COMPUTING_VERBS = ("train", "eval", "tune", "restore", "diagnose")
 PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
@@ -98,6 +100,10 @@ def _dispatch(words: list[str]) -> None:
         raise FireTrainError(
             f"There is no verb {verb}. Did you mean {nearest(verb, VERBS)}? To train, write recipe=NAME."
         )
+
+    if verb in COMPUTING_VERBS and not flags and "torch" not in sys.modules:
+        # A resumed run must add up in the same order, and Lightning shares the threads among devices=N itself.
+        make_room_for_neighbours(verb != "train" and not any(word.startswith("devices=") for word in rest))
 
     from fire_train.registry import load_plugin
 

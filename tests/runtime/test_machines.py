@@ -85,7 +85,7 @@ sys.modules["resource"] = None
 from fire_train.cli import main
 
 photos, *training = sys.argv[1:]
-solving = ["prior=run/prior.safetensors", "problem=gaussian_blur", "solver.iterations=1", "accelerator=cpu"]
+solving = ["prior=run/prior.safetensors", "problem=gaussian_blur", "problem.sigma=1", "solver.iterations=1"]
 assert main([*training, f"data={photos}", "steps=1", "validate=false", "out=run"]) == 0
 assert main(["eval", f"images={photos}/0.png", *solving]) == 0
 assert main(["restore", f"{photos}/0.png", "out=restored.png", *solving]) == 0
