@@ -16,13 +16,13 @@ import deepinv
 import numpy as np
 import optuna
 import torch
+from fire_train.evaluation.priors import PriorShelf
 
 from fire_train.cli import main as fire_train
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.problems import ProblemOptions
 from fire_train.evaluation.cases import Case
 from fire_train.evaluation.metrics import Protocol
-from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
 from fire_train.images.files import NamedImage, central_crop, read_image
 from fire_train.images.finding import find_images

@@ -18,8 +18,8 @@ from benchmarks.commands import column, fire_train
 from benchmarks.stock import stock_network
 from fire_train import Rng, fire_hqs, load_bundle
 from fire_train.config.degradations import NoiseOptions
+from fire_train.config.overrides import narrow
 from fire_train.config.recipes import train_config
-from fire_train.config.solvers import narrow
 from fire_train.data import open_data
 from fire_train.degradations import build_degradation
 from fire_train.images.files import read_image, write_image

@@ -9,16 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from fire_train.cells import cells_of
 from fire_train.config import recipes
-from fire_train.config.problems import STANDARD_NOISE, ProblemName, ProblemOptions
+from fire_train.config.problems import STANDARD_NOISE, ProblemOptions
+from fire_train.degradations.foreign import describe_physics
 from fire_train.evaluation.scoring import Row
 from fire_train.images import files as images
 from fire_train.images.levels import Span, check_spans, to_unit
 from fire_train.images.tensors import to_batch, to_picture
+from fire_train.methods import Method
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.rng import Rng
-from fire_train.solvers.methods import Method
 
 
 def _as_typed(value: Any) -> Any:
@@ -27,6 +29,22 @@ def _as_typed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_typed(item) for item in value]
     return str(value) if isinstance(value, Path) else value
+
+
+def _with_physics(keys: dict[str, Any]) -> dict[str, Any]:
+    """A physics of deepinv, or a function that makes one, stands for a problem. So does the key `physics` of one."""
+
+    def problem(given: Any) -> Any:
+        own = given if isinstance(given, dict) else {"physics": given} if callable(given) or hasattr(given, "A") else {}
+        if (physics := own.get("physics")) is None:
+            return given
+        name = getattr(physics, "__name__", type(physics).__name__).replace("<lambda>", "physics")
+        return {"name": name, **describe_physics(physics), **own}
+
+    if "problem" not in keys:
+        return keys
+    given = keys["problem"]
+    return {**keys, "problem": list(map(problem, given)) if isinstance(given, list | tuple) else problem(given)}
 
 
 def train(recipe: str | Path, **keys: Any) -> Path:
@@ -40,14 +58,14 @@ def tune(**keys: Any) -> list[Path]:
     """`fire-train tune`. Returns a tuned bundle's path for each prior."""
     from fire_train.tuning import run
 
-    return run.tune(recipes.tune_config(_as_typed(keys)))
+    return run.tune(recipes.tune_config(_as_typed(_with_physics(keys))))
 
 
 def evaluate(**keys: Any) -> list[Row]:
     """`fire-train eval`. Returns the rows of `results.csv`."""
     from fire_train.evaluation import run
 
-    return run.evaluate(recipes.eval_config(_as_typed(keys)))
+    return run.evaluate(recipes.eval_config(_as_typed(_with_physics(keys))))
 
 
 def restore(source: str | Path, **keys: Any) -> list[Path]:
@@ -57,12 +75,14 @@ def restore(source: str | Path, **keys: Any) -> list[Path]:
     return run.restore(recipes.restore_config(Path(source), _as_typed(keys)))
 
 
-def solve(problem: InverseProblem, priors: Prior | Sequence[Prior], like: ProblemName, seed: int = 0) -> Tensor:
+def solve(problem: InverseProblem, priors: Prior | Sequence[Prior], like: str = "blur", seed: int = 0) -> Tensor:
     """FiRe-HQS with the settings that the priors hold for the problem `like`, at `problem.sigma`."""
-    noise = float(max(problem.sigma.flatten()) if isinstance(problem.sigma, Tensor) else problem.sigma)
-    options = ProblemOptions.check({"name": like, "noise": noise or STANDARD_NOISE}, under="like")
-    plan = Method.fire("FiRe", [priors] if isinstance(priors, Prior) else priors).plan(options, problem.y.shape[1] == 1)
-    return plan.result(plan.last_step(problem, Rng.of(seed, range(len(problem.y)), problem.y.device)))
+    priors = [priors] if isinstance(priors, Prior) else priors
+    name, *lenders = priors[0].lenders(like) if priors else [like]
+    keys = {"name": name, "like": next(iter(lenders), None), "noise": problem.highest_noise() or STANDARD_NOISE}
+    (cell,) = cells_of(ProblemOptions.check({**keys, "physics": problem.physics}, under="like"))
+    plan = Method.fire("FiRe", priors).plan(cell, gray=problem.y.shape[1] != 3)
+    return plan.solve(problem, Rng.of(seed, range(len(problem.y)), problem.y.device))
 
 
 def read_image(path: str | Path, white_level: float | None = None) -> Tensor:

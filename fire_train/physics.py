@@ -13,14 +13,21 @@ from torch import Tensor
 from torch.fft import irfft2, rfft2
 from torch.nn import functional
 
+from fire_train.linear import TOLERANCE, solve_linear
+
 PSEUDO_INVERSE_LAM = 1e6
+WEIGHTED_TOLERANCE = 1e-2  # the weights are estimates themselves
 
 
 class Physics:
-    """The identity. Other operators override what differs."""
+    """A linear operator. A subclass gives `A` and `A_adjoint`, and `prox_l2` if that has a closed form."""
 
     observed: Tensor | None = None
-    """For a mask: (N, 1, H, W), 1 where the pixel is measured."""
+    """For a mask: (N, 1 or C, H, W), 1 where the value is measured."""
+    gives_pictures = True
+    """Whether y can be looked at, as k-space and a sinogram cannot."""
+    tolerance = TOLERANCE
+    """Of conjugate gradients, on the residual as a share of the first one."""
 
     def A(self, x: Tensor) -> Tensor:
         return x
@@ -29,15 +36,40 @@ class Physics:
         return y
 
     def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
-        """The x that minimises gamma |Ax - y|^2 + |x - z|^2. This form holds whenever A A^T is a projection."""
-        return z + gamma / (1 + gamma) * self.A_adjoint(y - self.A(z))
+        """The x that minimises gamma |Ax - y|^2 + |x - z|^2."""
+        return iterative_prox(self, z, y, gamma)
 
     def estimate(self, y: Tensor) -> Tensor:
         """A first guess at x."""
         return self.A_adjoint(y)
 
 
-class Mask(Physics):
+def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Tensor | None = None) -> Tensor:
+    """`prox_l2` by conjugate gradients, for any linear physics. `weights` multiply the squared errors."""
+
+    def pulled(error: Tensor) -> Tensor:
+        return gamma * physics.A_adjoint(error if weights is None else weights * error)
+
+    def unweighted(residual: Tensor) -> Tensor:
+        return physics.prox_l2(residual, torch.zeros_like(y), gamma)
+
+    tolerance = getattr(physics, "tolerance", TOLERANCE) if weights is None else WEIGHTED_TOLERANCE
+    closed = {"precondition": unweighted} if isinstance(physics, Convolution) else {}
+    return z + solve_linear(lambda x: x + pulled(physics.A(x)), pulled(y - physics.A(z)), tolerance=tolerance, **closed)
+
+
+class Projection(Physics):
+    """An operator for which A A^T is a projection."""
+
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
+        return z + gamma / (1 + gamma) * self.A_adjoint(y - self.A(z))
+
+
+class Identity(Projection):
+    pass
+
+
+class Mask(Projection):
     observed: Tensor
 
     def __init__(self, observed: Tensor) -> None:
@@ -53,9 +85,14 @@ class Mask(Physics):
         return _fill(y * self.observed, self.observed)
 
 
+def is_a(physics: Any, *names: str) -> bool:
+    """Whether it derives from one of these classes of deepinv, which takes seconds to import."""
+    return any(kind.__name__ in names for kind in type(physics).__mro__)
+
+
 def mask_of(physics: Any) -> Tensor | None:
     """1 where a value is measured, if `physics` is a mask: ours, or deepinv's, which may differ between channels."""
-    if any(kind.__name__ == "Inpainting" for kind in type(physics).__mro__):
+    if is_a(physics, "Inpainting"):
         return physics.mask.float()
     return getattr(physics, "observed", None)
 
@@ -86,17 +123,27 @@ class Convolution(Physics):
         return irfft2(rfft2(x) * self.spectrum, s=self.size)[..., :: self.factor, :: self.factor]
 
     def A_adjoint(self, y: Tensor) -> Tensor:
-        x = y.new_zeros(*y.shape[:2], *self.size)
-        x[..., :: self.factor, :: self.factor] = y
+        x = y
+        if self.factor > 1:
+            x = y.new_zeros(*y.shape[:2], *self.size)
+            x[..., :: self.factor, :: self.factor] = y
         return irfft2(rfft2(x) * self.spectrum.conj(), s=self.size)
 
     @cached_property
     def gram(self) -> Tensor:
         """The spectrum of A A^T, which is itself a convolution."""
-        autocorrelation = irfft2(self.spectrum.abs().double().square(), s=self.size)
-        return rfft2(autocorrelation[..., :: self.factor, :: self.factor]).real.clamp_min(0).float()
+        power = self.spectrum.real.square() + self.spectrum.imag.square()
+        if self.factor == 1:
+            return power
+        (height, width), factor = self.size, self.factor
+        mirrored = power[..., 1 : (width + 1) // 2].flip(-2, -1).roll(1, -2)
+        aliases = torch.cat([power, mirrored], -1).view(len(power), 1, factor, height // factor, factor, -1)
+        return aliases.mean((2, 4))[..., : width // factor // 2 + 1]
 
     def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
+        if self.factor == 1:
+            error = rfft2(y) - rfft2(z) * self.spectrum
+            return z + irfft2(error * (self.spectrum.conj() / (self.gram + 1 / gamma)), s=self.size)
         return z + self.A_adjoint(irfft2(rfft2(y - self.A(z)) / (self.gram + 1 / gamma), s=y.shape[-2:]))
 
     def estimate(self, y: Tensor) -> Tensor:
@@ -105,7 +152,10 @@ class Convolution(Physics):
 
 
 class Nonlinear(Physics):
-    """Any map from images to images of the same size. It can degrade for a prior, but has no adjoint."""
+    """Any map from images to images of the same size. It has no adjoint.
+
+    As a problem, its output is taken for a noisy copy of the image.
+    """
 
     def __init__(self, apply: Callable[[Tensor], Tensor]) -> None:
         self.apply = apply
@@ -116,28 +166,31 @@ class Nonlinear(Physics):
     def A_adjoint(self, y: Tensor) -> Tensor:
         raise TypeError("a nonlinear degradation has no adjoint")
 
+    def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
+        return (z + gamma * y) / (1 + gamma)
+
     def estimate(self, y: Tensor) -> Tensor:
         return y
 
 
 class Padded(Physics):
-    """A reduction whose y is padded to the image's size, so that it can share a batch with other operators."""
+    """Downsampling whose y is padded to the image's size, so that it can share a batch with other operators."""
 
-    def __init__(self, reduction: Convolution) -> None:
-        self.reduction, self.factor = reduction, reduction.factor
-        self.rows, self.columns = (side // self.factor for side in reduction.size)
+    def __init__(self, downsampling: Convolution) -> None:
+        self.downsampling, self.factor = downsampling, downsampling.factor
+        self.rows, self.columns = (side // self.factor for side in downsampling.size)
 
     def A(self, x: Tensor) -> Tensor:
-        return functional.pad(self.reduction.A(x), (0, x.shape[-1] - self.columns, 0, x.shape[-2] - self.rows))
+        return functional.pad(self.downsampling.A(x), (0, x.shape[-1] - self.columns, 0, x.shape[-2] - self.rows))
 
     def A_adjoint(self, y: Tensor) -> Tensor:
-        return self.reduction.A_adjoint(y[..., : self.rows, : self.columns])
+        return self.downsampling.A_adjoint(y[..., : self.rows, : self.columns])
 
     def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
-        return self.reduction.prox_l2(z, y[..., : self.rows, : self.columns], gamma)
+        return self.downsampling.prox_l2(z, y[..., : self.rows, : self.columns], gamma)
 
     def estimate(self, y: Tensor) -> Tensor:
-        return self.reduction.estimate(y[..., : self.rows, : self.columns])
+        return self.downsampling.estimate(y[..., : self.rows, : self.columns])
 
 
 class Choice(Physics):

@@ -1,20 +1,28 @@
 """A measurement with the operator that made it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fire_train.physics import Mask, Physics, mask_of
+from fire_train.physics import Mask, Physics, is_a, iterative_prox, mask_of
 
 INVERSE_SPREAD = 0.1  # how far `inverse` expects the image to lie from `start`. Trained bundles depend on it.
 LEAST_NOISE = 0.002
+DIVERGED_DISTANCE = 1.0  # root mean square, from [0, 1]: clamping would make such a result look plausible
 
 
 def noise_in_rgb(sigma: Any, gray: bool) -> Any:
-    """Three channels of a gray image repeat one noise, which hides as much as independent noise of this level."""
+    """A gray image is copied into three channels, so the network is told a noise level sqrt(3) times as high."""
     return sigma * math.sqrt(3) if gray else sigma
+
+
+def has_diverged(x: Tensor) -> Tensor:
+    """Whether each image has diverged. NaN and infinity count as diverged."""
+    return ~((x - x.clamp(0, 1)).square().mean((1, 2, 3)) <= DIVERGED_DISTANCE**2)
 
 
 @dataclass(frozen=True)
@@ -22,16 +30,23 @@ class InverseProblem:
     """y = Ax + e, for a batch. It never holds the truth x.
 
     `physics` is one of `fire_train.physics` or any linear physics of deepinv. `sigma` is the standard deviation of
-    e, as one number or one per sample. `x0` replaces the usual start.
+    e, as one number or one per sample. `x0` replaces the usual start. `weights` is for noise that differs from value
+    to value: sigma^2 over each value's variance, or a function that finds this from the expected measurement.
     """
 
     y: Tensor
     physics: Any
     sigma: Tensor | float = 0.0
     x0: Tensor | None = None
+    weights: Tensor | Callable[[Tensor], Tensor] | None = None
 
     def prox(self, u: Tensor, lam: Tensor | float) -> Tensor:
-        """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2."""
+        """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2, weighted if there are weights."""
+        if self.weights is not None:
+            weights = self.weights(self.physics.A(u.detach())) if callable(self.weights) else self.weights
+            return iterative_prox(self.physics, u, self.y, lam, weights)
+        if self.physics.prox_l2.__qualname__ == "LinearPhysics.prox_l2":  # deepinv's own would tie a batch together
+            return iterative_prox(self.physics, u, self.y, lam)
         return self.physics.prox_l2(u, self.y, lam)
 
     def start(self) -> Tensor:
@@ -42,6 +57,8 @@ class InverseProblem:
             return self.physics.estimate(self.y)
         if (observed := mask_of(self.physics)) is not None:
             return Mask(observed.expand_as(self.y)).estimate(self.y)
+        if is_a(self.physics, "Tomography"):
+            return self.physics.fbp(self.y)
         x = self.physics.A_adjoint(self.y)
         return x if x.shape == self.y.shape else self.physics.A_dagger(self.y)
 
@@ -52,7 +69,10 @@ class InverseProblem:
 
     def noise_levels(self) -> Tensor:
         """For each sample, the noise that an RGB network should be told."""
-        return noise_in_rgb(self.y.new_zeros(len(self.y)) + self.sigma, gray=self.y.shape[1] == 1)
+        return noise_in_rgb(self.y.new_zeros(len(self.y)) + self.sigma, gray=self.y.shape[1] != 3)
+
+    def highest_noise(self) -> float:
+        return float(torch.as_tensor(self.sigma).max())
 
     @property
     def reduces(self) -> bool:
@@ -60,6 +80,7 @@ class InverseProblem:
         return any(getattr(part, "factor", 1) > 1 for part in getattr(self.physics, "parts", [self.physics]))
 
     def as_image(self, like: Tensor) -> Tensor:
-        """The measurement at the size of `like`, for showing and scoring."""
-        image = self.start() if self.reduces else self.y
+        """The measurement at the size of `like`, for showing and scoring. The start stands in where y is no picture."""
+        known = getattr(self.physics, "gives_pictures", None) or is_a(self.physics, "Blur", "BlurFFT", "Inpainting")
+        image = self.y if known and not self.reduces and self.y.shape == like.shape else self.start()
         return image[..., : like.shape[-2], : like.shape[-1]]

@@ -6,7 +6,7 @@ The generator is SplitMix64 (Steele, Lea and Flood 2014), which can jump straigh
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,11 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 def derive(*parts: int | str) -> int:
     """A signed 64-bit number that is unrelated for any two different lists of parts."""
     return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+def rows_of(batch: Tensor, samples: slice | list[int]) -> Tensor:
+    """`batch[samples]`, without copying a list to the device, for which the host would wait."""
+    return batch[samples] if isinstance(samples, slice) else torch.stack([batch[sample] for sample in samples])
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,23 @@ class Rng:
         seed = torch.randint(2**62, (), generator=rng, device=rng.device if rng else "cpu")
         return cls.of(int(seed), range(len(x)), x.device)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Rng"]) -> "Rng":
+        """The streams of several batches that were split alike."""
+        return cls(
+            torch.cat([part.keys for part in parts]), torch.cat([part.host_keys for part in parts]), parts[0].salt
+        )
+
     def split(self, *purpose: int | str) -> "Rng":
         return Rng(self.keys, self.host_keys, derive(self.salt, *purpose))
 
-    def __getitem__(self, samples: slice) -> "Rng":
-        return Rng(self.keys[samples], self.host_keys[samples], self.salt)
+    def __getitem__(self, samples: slice | list[int]) -> "Rng":
+        return Rng(rows_of(self.keys, samples), self.host_keys[samples], self.salt)
+
+    def repeated(self, count: int) -> "Rng":
+        """`count` streams for each sample, side by side, as for the planes of each image."""
+        keys, host_keys = (k[:, None] ^ torch.arange(count, device=k.device) for k in (self.keys, self.host_keys))
+        return Rng(keys.flatten(), host_keys.flatten(), self.salt)
 
     def on_host(self) -> "Rng":
         """The same streams on the CPU, for a value that the host must see without waiting for the device."""

@@ -15,7 +15,7 @@ from scipy.ndimage import gaussian_filter
 from fire_train.cli import main
 from fire_train.config.degradations import NoiseOptions
 from fire_train.config.networks import RestormerOptions
-from fire_train.config.solvers import narrow
+from fire_train.config.overrides import narrow
 from fire_train.degradations import build_degradation
 from fire_train.images.files import write_image
 from fire_train.networks.restorer import scratch_restorer

@@ -6,9 +6,10 @@ from typing import Any, get_args
 from fire_train.config.evaluation import DiagnoseConfig, EvalConfig
 from fire_train.config.files import ExportConfig, ImportConfig, PackConfig
 from fire_train.config.restoring import RestoreConfig
+from fire_train.config.solvers import keys_of_solver
 from fire_train.config.training import TrainConfig
 from fire_train.config.tuning import TuneConfig
-from fire_train.registry import DEGRADATIONS, NETWORKS
+from fire_train.registry import DEGRADATIONS, NETWORKS, SOLVERS
 
 SCHEMAS: dict[str, Any] = {
     "train": TrainConfig,
@@ -20,7 +21,7 @@ SCHEMAS: dict[str, Any] = {
     "export": ExportConfig,
     "pack": PackConfig,
 }
-GROUPS = ("validation", "problem", "prior", "solver")
+GROUPS = ("validation", "unroll", "augment", "problem", "prior", "solver")
 EXAMPLES = {
     "train": 'recipe=restormer_gauss data="My Photos" degradation.noise=[0.001,0.05] out=runs/mine',
     "eval": "eval prior=runs/mine/prior.safetensors images=set3c problem=motion_blur problem.kernel=psf.png",
@@ -69,4 +70,7 @@ def verb_help(verb: str, usage: str, summary: str) -> str:
     for registry in {"train": (NETWORKS, DEGRADATIONS), "import": (DEGRADATIONS,)}.get(verb, ()):
         lines += ["", f"{registry.kind}=NAME, with {registry.kind}.KEY=VALUE:"]
         lines += [f"  {name:<24}{' '.join(options.key_names()[1:])}" for name, options in registry.options.items()]
+    if verb in ("eval", "tune", "restore"):
+        lines += ["", "solver=NAME, with solver.KEY=VALUE. A list for lam or gamma is a schedule:"]
+        lines += [f"  {name:<24}{' '.join(keys_of_solver(kind))}" for name, kind in SOLVERS.options.items()]
     return "\n".join(lines)

@@ -26,19 +26,41 @@ def _odd(size: int) -> int:
 KernelSize = Annotated[Whole, Field(ge=1, le=MAX_KERNEL_SIZE), AfterValidator(_odd)]
 
 
+Photons = Annotated[float, Field(gt=0, le=1e9)]
+Factor = Annotated[Whole, Field(ge=2, le=16)]
+
+
 class DegradationOptions(Options):
     """What every degradation has. A plug-in's options derive from this."""
 
     masks: ClassVar[bool] = False
     """Whether H is a mask, which is what an inpainting network needs."""
     linear: ClassVar[bool] = True
+    channels: ClassVar[int | None] = None
+    """What H needs, if not any picture: 1 for gray, 2 for a complex image, 3 for RGB."""
+    strength_key: ClassVar[str | None] = None
+    """The range that a schedule's strength multiplies."""
 
     name: str
     noise: Range[Fraction] = Field((0.0, 0.0), description="standard deviation of added Gaussian noise; white is 1")
+    photons: Photons | None = Field(None, description="add photon noise, with this many photons at white")
 
     @property
     def downscale(self) -> int:
         return 1
+
+    @property
+    def like(self) -> str:
+        """As a problem, the standard one whose stored settings it borrows."""
+        return "inpainting" if self.masks else f"sr{min(self.downscale, 4)}" if self.downscale > 1 else "blur"
+
+    def strongest(self) -> dict[str, Any]:
+        """The keys that fix its strength at the most that was trained, so that a schedule alone decides it."""
+        return {self.strength_key: getattr(self, self.strength_key)[1]} if self.strength_key else {}
+
+    def caption(self) -> str:
+        """Its operator, for a table."""
+        return _describe({key: value for key, value in self.shown().items() if key not in ("noise", "photons")})
 
     @property
     def one_size(self) -> bool:
@@ -48,10 +70,6 @@ class DegradationOptions(Options):
     def leaves(self) -> Iterator["DegradationOptions"]:
         """The degradations that a sample can really get."""
         yield self
-
-    def as_keys(self) -> dict[str, Any]:
-        """The keys that narrow any degradation to this one."""
-        return self.plain()
 
     def shown(self) -> dict[str, Any]:
         """The keys as other people may see them: no folders, and a count in place of kernels' values."""
@@ -71,7 +89,8 @@ def _shown(value: Any) -> Any:
 
 def _describe(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{value['name']} ({', '.join(f'{key} {_describe(value[key])}' for key in value if key != 'name')})"
+        keys = ", ".join(f"{key} {_describe(value[key])}" for key in value if key != "name")
+        return value["name"] + f" ({keys})" * bool(keys)
     if isinstance(value, list):
         is_range = len(value) == 2 and not isinstance(value[0], dict | str)
         return (" to " if is_range else " or ").join(dict.fromkeys(map(_describe, value)))
@@ -88,6 +107,9 @@ class NoiseOptions(DegradationOptions):
     name: str = "noise"
     noise: Range[Fraction] = Field((0.05, 0.05), description="standard deviation, also called sigma; white is 1")
 
+    def caption(self) -> str:
+        return "no operator"
+
     @classmethod
     def rearrange(cls, values: dict[str, Any]) -> dict[str, Any]:
         return (
@@ -103,9 +125,13 @@ class ConvolutionOptions(DegradationOptions):
 
 @DEGRADATIONS.declare
 class GaussianBlurOptions(ConvolutionOptions):
+    strength_key: ClassVar[str | None] = "sigma"
     name: str = "gaussian_blur"
     sigma: Range[Annotated[float, Field(ge=0, le=64)]] = Field((0.001, 4.0), description="width, in pixels")
     size: KernelSize = Field(31, description="kernel size")
+
+    def caption(self) -> str:
+        return f"a Gaussian of width {_describe(list(self.sigma))}, {self.size}x{self.size}"
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -129,20 +155,54 @@ class DiffractionBlurOptions(ConvolutionOptions):
 
 @DEGRADATIONS.declare
 class MotionBlurOptions(ConvolutionOptions):
+    strength_key: ClassVar[str | None] = "sigma"
     name: str = "motion_blur"
     l: float = Field(0.6, ge=0.01, le=10, description="length scale of the trajectory")  # noqa: E741
     sigma: Range[Annotated[float, Field(ge=0, le=10)]] = Field((1.0, 1.0), description="spread of the trajectory")
     size: KernelSize = Field(31, description="kernel size; the blur scales with it")
     fixed: Seed | None = Field(None, description="give every sample the one kernel with this number")
 
+    def caption(self) -> str:
+        return "the generated default kernel" if self.fixed == 0 else super().caption()
+
 
 @DEGRADATIONS.declare
-class KernelsOptions(ConvolutionOptions):
+class CameraShakeOptions(ConvolutionOptions):
+    strength_key: ClassVar[str | None] = "extent"
+    name: str = "camera_shake"
+    extent: Range[Annotated[float, Field(ge=0, le=120)]] = Field(
+        (4.0, 26.0), description="twice the path's greatest distance from its centre, in pixels"
+    )
+
+
+class SubsampledOptions(ConvolutionOptions):
+    factor: Factor | None = Field(None, description="then keep every nth pixel, from the first")
+
+    @property
+    def downscale(self) -> int:
+        return self.factor or 1
+
+
+@DEGRADATIONS.declare
+class OvalBlurOptions(SubsampledOptions):
+    """An elliptical spot in any direction, from a Gaussian to the disc of a lens that is out of focus."""
+
+    strength_key: ClassVar[str | None] = "sigma"
+    name: str = "oval_blur"
+    sigma: Range[Annotated[float, Field(ge=0, le=32)]] = Field((0.5, 3.0), description="width of each axis, in pixels")
+
+
+@DEGRADATIONS.declare
+class KernelsOptions(SubsampledOptions):
     """The user's own kernels. A bundle holds their values and never their paths."""
 
     name: str = "kernels"
     kernel: Many[Location] = Field([], description="files or folders of kernels: images, .npy, .mat or text")
     values: list[list[list[float]]] = Field([], description="the kernels themselves, as rows of numbers")
+
+    def caption(self) -> str:
+        blur = f"the blur in {', '.join(path.name for path in self.kernel)}" if self.kernel else super().caption()
+        return blur + f", then one pixel in {self.factor} along each axis" * bool(self.kernel and self.factor)
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -161,7 +221,7 @@ class KernelsOptions(ConvolutionOptions):
 @DEGRADATIONS.declare
 class DownsampleOptions(ConvolutionOptions):
     name: str = "downsample"
-    factor: Whole = Field(2, ge=2, le=16, description="bicubic reduction")
+    factor: Factor = Field(2, description="of bicubic downsampling")
     resize: Literal["matlab", "deepinv"] = Field(
         "matlab", description="whose sampling grid; they differ by up to a pixel"
     )
@@ -170,17 +230,25 @@ class DownsampleOptions(ConvolutionOptions):
     def downscale(self) -> int:
         return self.factor
 
+    def caption(self) -> str:
+        return f"{self.factor}-fold bicubic downsampling on the grid of {self.resize}"
+
 
 @DEGRADATIONS.declare
 class PixelMaskOptions(DegradationOptions):
     masks: ClassVar[bool] = True
+    strength_key: ClassVar[str | None] = "p"
     name: str = "pixel_mask"
     p: Range[Fraction] = Field((0.1, 0.9), description="chance that a pixel is lost, in all its channels")
+
+    def caption(self) -> str:
+        return f"{_describe([100 * p for p in self.p])}% of the pixels lost at random"
 
 
 @DEGRADATIONS.declare
 class BrushMaskOptions(DegradationOptions):
     masks: ClassVar[bool] = True
+    strength_key: ClassVar[str | None] = "width"
     name: str = "brush_mask"
     strokes: Range[Annotated[Whole, Field(ge=0, le=64)]] = Field(
         (2, 6), description="strokes, each of 4 straight parts"
@@ -194,6 +262,53 @@ class JpegOptions(DegradationOptions):
     linear: ClassVar[bool] = False
     name: str = "jpeg"
     quality: Range[Annotated[float, Field(ge=1, le=100)]] = Field((20.0, 100.0), description="JPEG quality")
+
+    @property
+    def like(self) -> str:
+        return "denoise"
+
+    def strongest(self) -> dict[str, Any]:
+        return {"quality": self.quality[0]}
+
+
+@DEGRADATIONS.declare
+class DemosaicOptions(DegradationOptions):
+    channels: ClassVar[int | None] = 3
+    name: str = "demosaic"
+
+    @property
+    def like(self) -> str:
+        return "inpainting"
+
+    def caption(self) -> str:
+        return "a Bayer pattern with blue at the first pixel"
+
+
+@DEGRADATIONS.declare
+class MriOptions(DegradationOptions):
+    channels: ClassVar[int | None] = 2
+    name: str = "mri"
+    acceleration: float = Field(4, ge=1, le=24, description="one line of k-space in this many is measured")
+    phase: float = Field(1, ge=0, le=10, description="how far the image's smooth phase strays from 0, in radians")
+
+    @property
+    def like(self) -> str:
+        return "inpainting"
+
+    def caption(self) -> str:
+        return (
+            f"single-coil MRI of a complex image, accelerated {self.acceleration:g} times and scored on its magnitude"
+        )
+
+
+@DEGRADATIONS.declare
+class CtOptions(DegradationOptions):
+    channels: ClassVar[int | None] = 1
+    name: str = "ct"
+    angles: Whole = Field(32, ge=1, le=2000, description="views, spread evenly over half a turn")
+
+    def caption(self) -> str:
+        return f"parallel-beam CT of the luma from {self.angles} angles, scaled to norm 1"
 
 
 @DEGRADATIONS.declare
@@ -227,6 +342,10 @@ class MixtureOptions(DegradationOptions):
             raise ValueError(f"give {len(self.of)} weights, one for each part, not all zero")
         if any(isinstance(part, MixtureOptions) for part in self.of):
             raise ValueError("a mixture cannot hold a mixture: list all the parts in one")
+        if special := [part.name for part in self.of if part.channels in (1, 2)]:
+            raise ValueError(f"{special[0]} gives no picture, so it cannot be part of a mixture")
+        if any(part.photons for part in self.of):
+            raise ValueError("set photons on the whole mixture, not on a part")
         return self
 
     @property
@@ -248,15 +367,14 @@ class MeasuredOptions(DegradationOptions):
 
     name: str = "the problem's operator"
 
-    def as_keys(self) -> dict[str, Any]:
-        return {"condition": True, "noise": self.noise[1]}
-
 
 def check_pair(network: NetworkOptions, degradation: DegradationOptions) -> None:
     """Refuse a network and a degradation that cannot make a prior."""
     if isinstance(degradation, MeasuredOptions):  # the pair is known only with the problem
         return
     name = network.title
+    if degradation.channels in (1, 2) and network.input == "y":
+        raise FireTrainError(f"{degradation.name} gives no picture for {name} to see. Set network.input=inverse.")
     unmasked = [part.name for part in degradation.leaves() if not part.masks]
     if network.side_input == "mask" and unmasked:
         raise FireTrainError(

@@ -63,6 +63,7 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 Range = Annotated[tuple[T, T], BeforeValidator(_bounds), AfterValidator(_ordered)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, BeforeValidator(absolute)]
+Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
 
@@ -89,7 +90,7 @@ class Options(BaseModel):
         if not isinstance(values, dict):
             return values
         values = cls.rearrange(values)
-        for key in values:
+        for key in values if cls.model_config.get("extra") != "allow" else ():
             if key not in keys:
                 near = next(cls._below(key), None) or nearest(key, keys)
                 raise PydanticCustomError("unknown_key", "unknown key", {"key": key, "near": near, "keys": keys})
@@ -130,7 +131,7 @@ def _explain(fault: ErrorDetails, under: str) -> str:
     if fault["type"] == "missing" or (fault["input"] is None and key):
         return f"{key} is needed: add {key}=..."
     if fault["type"] == "value_error":
-        return f"{key}: {context['error']}." if key else f"{context['error']}."
+        return (f"{key}: " if key else "") + str(context["error"]) + "." * (not str(context["error"]).endswith("?"))
     expected = (
         "expected keys below it"
         if fault["type"] == "model_type"

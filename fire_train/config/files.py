@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue
 from fire_train.config.degradations import AnyDegradation
 from fire_train.config.fields import Location, Options, Whole
 from fire_train.config.problems import ProblemName
-from fire_train.config.solvers import FireSettings
+from fire_train.config.solvers import AnySolver
 
 
 class PairingOptions(Options):
@@ -17,7 +17,7 @@ class PairingOptions(Options):
     network: dict[str, JsonValue] = Field(
         {}, description="recognised unless named; network.input=adjoint feeds it H^T y"
     )
-    solvers: dict[ProblemName, FireSettings] = Field({}, description="the bundle's FiRe settings, per problem")
+    solvers: dict[ProblemName, AnySolver] = Field({}, description="the bundle's FiRe settings, per problem")
     licence: str | None = Field(None, max_length=500, description="the weights' licence, recorded in the bundle")
 
     @classmethod

@@ -9,20 +9,21 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fire_train.config.degradations import AnyDegradation, check_pair
-from fire_train.config.fields import Options
+from fire_train.config.fields import Options, Text
+from fire_train.config.migrations import from_format_2
 from fire_train.config.networks import AnyNetwork
-from fire_train.config.problems import ProblemName
-from fire_train.config.solvers import FireSettings, Tuned, narrow
+from fire_train.config.settings import Stored
+from fire_train.config.solvers import DegradingOptions
 from fire_train.errors import FireTrainError
 
-FORMAT = 2  # it only adds entries to format 1, so both are read alike
+FORMAT = 3
 BUNDLE = "prior.safetensors"
 METADATA_KEY = "fire_train"
 OPTIMIZER_PREFIX = "optimizer/"
 MAX_HEADER_BYTES = 16_000_000
 SKETCH_BYTES, MOST_SKETCHES = 16, 300_000
 
-Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f\x7f]*$")]
+PRIVATE = ("data_fingerprint", "trained_on", "tuned_on")  # they tell whether an image was in the data
 
 
 def _whole_sketches(text: str) -> str:
@@ -35,7 +36,7 @@ Sketches = Annotated[str, AfterValidator(_whole_sketches)]
 
 
 class Provenance(Options):
-    """Where a prior came from. It names no local path."""
+    """Where a prior came from. It names no local file. The entries in `PRIVATE` are kept beside a bundle."""
 
     recipe: Text | None = None
     preset: Text | None = None
@@ -65,16 +66,15 @@ class Manifest(Options):
     format: int = FORMAT
     network: AnyNetwork
     degradation: AnyDegradation
-    solvers: dict[ProblemName, FireSettings] = {}
-    tuned: list[Tuned] = Field([], max_length=1000)
+    settings: list[Stored] = Field([], max_length=2000)
     scores: dict[Text, dict[Text, float]] = {}
     provenance: Provenance = Field(default_factory=Provenance)
     training: TrainingState | None = None
 
     @model_validator(mode="after")
     def _self_contained(self) -> Self:
-        stored: list[FireSettings | Tuned] = [*self.solvers.values(), *self.tuned]
-        narrowed = [narrow(self.degradation, settings.degradation) for settings in stored]
+        overrides = (entry.solver.degradation for entry in self.settings if isinstance(entry.solver, DegradingOptions))
+        narrowed = [override.applied(self.degradation) for override in overrides]
         for degradation in (self.degradation, *narrowed):
             check_pair(self.network, degradation)
             if any(getattr(part, "kernel", None) for part in degradation.leaves()):
@@ -113,9 +113,21 @@ def _tensors(header: dict[str, Any]) -> dict[str, Any]:
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
 
 
-def bundle_in(path: Path) -> Path:
-    """A run's folder stands for its bundle."""
+def shipped_bundles() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(__file__).parents[1] / "priors").glob("*.safetensors"))}
+
+
+def bundle_in(path: Path | str) -> Path:
+    """A run's folder stands for its bundle, and a shipped prior's name for its file, unless a file has that name."""
+    path = Path(path).expanduser()
+    if str(path) in shipped_bundles() and not path.is_file() and not (path / BUNDLE).is_file():
+        return shipped_bundles()[str(path)]
     return path / BUNDLE if path.is_dir() else path
+
+
+def images_file(bundle: Path) -> Path:
+    """Where the fingerprints of a bundle's images are kept, so that sharing the bundle does not share them."""
+    return bundle.with_name(f"{bundle.name.removesuffix('.safetensors')}.images.json")
 
 
 def is_bundle(path: Path) -> bool:
@@ -147,6 +159,16 @@ def read_manifest(path: Path) -> Manifest:
             f"{path} has bundle format {version}, newer than this release's {FORMAT}. Upgrade fire-train."
         )
     try:
-        return Manifest.check(values)
-    except FireTrainError as error:
+        values = from_format_2(values) if version < FORMAT else values
+        return Manifest.check({**values, "provenance": {**_private(path), **values.get("provenance", {})}})
+    except (FireTrainError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise FireTrainError(f"The manifest of {path} cannot be used.\n{error}") from None
+
+
+def _private(path: Path) -> dict[str, Any]:
+    if not (file := images_file(path)).exists():
+        return {}
+    try:
+        return {key: value for key, value in json.loads(file.read_bytes()).items() if key in PRIVATE}
+    except (OSError, ValueError, AttributeError) as error:
+        raise FireTrainError(f"{file} is unreadable. Copy it again, or delete it and do without its marks.") from error

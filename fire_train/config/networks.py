@@ -1,6 +1,6 @@
 """The keys under `network`. Their bounds are also the limit on what a bundle's manifest can ask for."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -10,6 +10,9 @@ from fire_train.registry import NETWORKS
 
 class NetworkOptions(Options):
     """What every network has. A plug-in's options derive from this."""
+
+    memory: ClassVar[bool] = False
+    """Whether its last argument is a list in which it keeps tensors between the calls of a solve."""
 
     name: str
     input: Literal["y", "adjoint", "inverse"] = Field(
@@ -73,6 +76,12 @@ class UNetOptions(NetworkOptions):
     @property
     def side_input(self) -> str:
         return "noise_level"
+
+
+@NETWORKS.declare
+class MemoryUNetOptions(UNetOptions):
+    memory: ClassVar[bool] = True
+    name: str = "memory_unet"
 
 
 @NETWORKS.declare

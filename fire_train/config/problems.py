@@ -1,26 +1,92 @@
-"""The benchmark problems. Each is a degradation with fixed parameters."""
+"""The keys under `problem`. A problem is a registered degradation with fixed parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from fire_train.config import degradations
-from fire_train.config.fields import Fraction, Location, Options, absolute
+from fire_train.config.degradations import DegradationOptions, Photons
+from fire_train.config.fields import Fraction, Location, Many, Options, Text, Whole, absolute, as_list
+from fire_train.errors import nearest
+from fire_train.registry import DEGRADATIONS
 
-ProblemName = Literal["gaussian_blur", "motion_blur", "sr2", "sr3", "sr4", "inpainting"]
-FOUR_PROBLEMS: tuple[ProblemName, ...] = ("gaussian_blur", "motion_blur", "sr4", "inpainting")
-STANDARD_NOISE, STANDARD_SIGMA = 0.01, 2.0
-PROBLEM_KEYS = {"gaussian_blur": ("sigma",), "motion_blur": ("kernel",), "inpainting": ("mask", "p")}
+FOUR_PROBLEMS = ("gaussian_blur", "motion_blur", "sr4", "inpainting")
+STANDARD_NOISE = 0.01
+
+Keys = dict[str, Any]
 
 
-class MaskFileOptions(degradations.DegradationOptions):
+class MaskFileOptions(DegradationOptions):
     """A mask that is read from a file. It suits one image size, so it is a problem and never part of a bundle."""
 
     masks: ClassVar[bool] = True
     name: str = "mask_file"
     file: Location
+
+    def caption(self) -> str:
+        return f"the mask {self.file.name}"
+
+
+class PhysicsOptions(DegradationOptions):
+    """A physics of deepinv, or a function from an image's shape to one. Only Python can give it."""
+
+    name: str = "physics"
+    physics: Any = Field(exclude=True)
+
+    def shown(self) -> Keys:
+        return self.plain()
+
+    def caption(self) -> str:
+        return "an operator that was given in Python"
+
+
+def _gaussian(sigma: float = 2.0) -> Keys:
+    return {"name": "gaussian_blur", "sigma": sigma, "size": max(25, int(12 * sigma) | 1)}
+
+
+def _blur(kernel: Path | None = None) -> Keys:
+    return {"name": "kernels", "kernel": kernel} if kernel else {"name": "motion_blur", "sigma": 0.5, "fixed": 0}
+
+
+def _enlargement(factor: int, kernel: Path | None = None, resize: str | None = None) -> Keys:
+    if kernel and resize:
+        raise ValueError("problem.resize is the grid of bicubic downsampling, which problem.kernel replaces")
+    if kernel:
+        return {"name": "kernels", "kernel": kernel, "factor": factor}
+    return {"name": "downsample", "factor": factor, "resize": resize or "deepinv"}
+
+
+def _inpainting(mask: str = "random", p: float | None = None) -> Keys:
+    if mask == "random":
+        return {"name": "pixel_mask", "p": 0.5 if p is None else p}
+    if p is not None:
+        raise ValueError("problem.p is the share that problem.mask=random loses, and means nothing to another mask")
+    return {"name": "brush_mask"} if mask == "brush" else {"name": "mask_file", "file": mask}
+
+
+class Standard(NamedTuple):
+    """A problem whose name stands for a degradation with the usual parameters."""
+
+    keys: tuple[str, ...]
+    degradation: Callable[..., Keys]
+    borrows: tuple[str, ...] = ()
+    """The problems whose stored settings it takes when it has none."""
+
+
+STANDARD = {
+    "blur": Standard(("kernel",), _blur),
+    "gaussian_blur": Standard(("sigma",), _gaussian, ("blur",)),
+    "motion_blur": Standard(("kernel",), _blur),
+    "sr2": Standard(("kernel", "resize"), partial(_enlargement, 2), ("sr4",)),
+    "sr3": Standard(("kernel", "resize"), partial(_enlargement, 3), ("sr4",)),
+    "sr4": Standard(("kernel", "resize"), partial(_enlargement, 4)),
+    "inpainting": Standard(("mask", "p"), _inpainting),
+    "denoise": Standard((), lambda: {"name": "noise"}, ("blur",)),
+}
+UNREGISTERED: dict[str, type[DegradationOptions]] = {"mask_file": MaskFileOptions, "physics": PhysicsOptions}
+COMMON_KEYS = ("name", "noise", "photons", "like")
 
 
 def _mask(value: str) -> str:
@@ -28,56 +94,105 @@ def _mask(value: str) -> str:
 
 
 class ProblemOptions(Options):
-    name: ProblemName = Field(description="gaussian_blur, motion_blur, sr2, sr3, sr4 or inpainting")
-    noise: Fraction = Field(STANDARD_NOISE, description="standard deviation of the measurement's noise; white is 1")
+    """Several noise levels or kernels make it a grid. Keys that are not listed go to the degradation of that name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text = Field(description=f"{', '.join(STANDARD)}, demosaic, mri, ct, or any degradation")
+    noise: Many[Fraction] = Field(
+        [STANDARD_NOISE], min_length=1, max_length=100, description="standard deviation, where white is 1; or a list"
+    )
+    photons: Photons | None = Field(None, description="add photon noise, with this many photons at white")
+    like: Text | None = Field(None, description="the problem whose stored settings to use, if this one has none")
     sigma: float | None = Field(None, ge=0, le=20, description="width of gaussian_blur: 2")
-    kernel: Location | None = Field(None, description="kernel file for motion_blur; unset, a fixed generated kernel")
+    kernel: Location | None = Field(None, description="of a blur or of sr2, sr3 and sr4: a file, a stack or a folder")
+    resize: Literal["matlab", "deepinv"] | None = Field(None, description="grid of bicubic downsampling: deepinv")
     mask: Annotated[str, AfterValidator(_mask)] | None = Field(
         None, description="random, brush, or an image that is white where observed"
     )
     p: Fraction | None = Field(None, description="share of the pixels that the random mask loses: 0.5")
+    acceleration: float | None = Field(None, description="of mri: one line of k-space in 4 is measured")
+    angles: Whole | None = Field(None, description="of ct: 32 views")
+    physics: Any = Field(None, exclude=True)
 
-    def degradation(self) -> degradations.DegradationOptions:
-        kind, keys = self._operator()
-        return kind.check({**keys, "noise": self.noise}, under="problem")
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if len(set(self.noise)) < len(self.noise):
+            raise ValueError("noise names the same level twice")
+        self.takes()
+        return self
 
-    def describe(self) -> str:
-        """For a caption."""
-        keys = self._operator()[1]
-        if self.name == "gaussian_blur":
-            operator = f"a Gaussian of width {keys['sigma']:g}, {keys['size']}x{keys['size']}"
-        elif self.name == "motion_blur":
-            operator = f"the kernel {self.kernel.name}" if self.kernel else "the generated default kernel"
-        elif "factor" in keys:
-            operator = f"{keys['factor']}-fold bicubic reduction"
-        elif "p" in keys:
-            operator = f"{100 * keys['p']:g}% of the pixels lost at random"
+    def takes(self) -> Sequence[str]:
+        """The keys of its operator."""
+        if self.physics is not None:
+            return ["physics"]
+        if self.name in STANDARD:
+            return STANDARD[self.name].keys
+        return [key for key in DEGRADATIONS.find(self.name, tuple(STANDARD)).key_names() if key not in COMMON_KEYS]
+
+    @property
+    def given(self) -> Keys:
+        return {key: value for key, value in self if value is not None and key not in COMMON_KEYS}
+
+    def degradation(self, noise: float | None = None) -> DegradationOptions:
+        """At the first noise level, unless another is given."""
+        keys = {key: value for key, value in self.given.items() if key in self.takes()}
+        if self.physics is not None:
+            keys = {"name": "physics", **keys}
         else:
-            operator = f"the mask {Path(keys['file']).name}" if keys else "brush strokes"
-        return f"{self.name} is {operator}, with noise {self.noise:g}"
+            keys = STANDARD[self.name].degradation(**keys) if self.name in STANDARD else {"name": self.name, **keys}
+        kind = UNREGISTERED.get(keys["name"]) or DEGRADATIONS.find(keys["name"])
+        noise = self.noise[0] if noise is None else noise
+        return kind.check({**keys, "noise": noise, "photons": self.photons}, under="problem")
 
-    def _operator(self) -> tuple[type[degradations.DegradationOptions], dict[str, Any]]:
-        if self.name == "gaussian_blur":
-            sigma = STANDARD_SIGMA if self.sigma is None else self.sigma
-            return degradations.GaussianBlurOptions, {"sigma": sigma, "size": max(25, int(12 * sigma) | 1)}
-        if self.name == "motion_blur" and self.kernel:
-            return degradations.KernelsOptions, {"kernel": self.kernel}
-        if self.name == "motion_blur":
-            return degradations.MotionBlurOptions, {"sigma": 0.5, "fixed": 0}
-        if self.name != "inpainting":
-            return degradations.DownsampleOptions, {"factor": int(self.name[-1]), "resize": "deepinv"}
-        if self.mask in (None, "random"):
-            return degradations.PixelMaskOptions, {"p": 0.5 if self.p is None else self.p}
-        return (degradations.BrushMaskOptions, {}) if self.mask == "brush" else (MaskFileOptions, {"file": self.mask})
+    def names(self) -> list[str]:
+        """Its own name, then those of the problems whose stored settings it may borrow."""
+        return with_lenders(self.name, self.like, self.degradation())
 
 
-def check_problems(problems: Sequence[ProblemOptions]) -> None:
+def with_lenders(name: str, like: str | None = None, degradation: DegradationOptions | None = None) -> list[str]:
+    if like or name in STANDARD:
+        return [name, *(with_lenders(like) if like else STANDARD[name].borrows)]
+    if degradation is None and DEGRADATIONS.knows(name):
+        degradation = DEGRADATIONS.find(name).model_construct()
+    return [name, *with_lenders(degradation.like if degradation else "blur")]
+
+
+def _problem_name(name: str) -> str:
+    ProblemOptions.model_construct(name=name, physics=None).takes()
+    return name
+
+
+ProblemName = Annotated[str, AfterValidator(_problem_name)]
+
+
+def _checked(problems: list[ProblemOptions]) -> list[ProblemOptions]:
+    """A key that is typed for a list goes to the problems that take it.
+
+    The paper's tables have bicubic `sr4` beside `motion_blur`, which therefore keeps its kernel to itself.
+    """
     names = [problem.name for problem in problems]
     if len(set(names)) < len(names):
-        raise ValueError("problem names the same problem twice")
-    given = {key for problem in problems for key in problem.plain()}
-    for owner, keys in PROBLEM_KEYS.items():
-        if owner not in names and (unused := given.intersection(keys)):
-            raise ValueError(f"problem.{min(unused)} belongs to problem={owner}, but the problem is {', '.join(names)}")
+        raise ValueError("the same problem is named twice")
+    taken = {(key, str(p.given.get(key))) for p in problems for key in p.takes()}
+    for key in (key for p in problems for key, value in p.given.items() if (key, str(value)) not in taken):
+        owners = [name for name, each in STANDARD.items() if key in each.keys]
+        owners += [name for name, each in DEGRADATIONS.options.items() if key in each.key_names()]
+        if not owners:
+            known = [*COMMON_KEYS, *(key for key, _ in taken), *ProblemOptions.key_names()]
+            raise ValueError(f"there is no key problem.{key}. Did you mean problem.{nearest(key, known)}?")
+        raise ValueError(f"problem.{key} belongs to problem={owners[0]}, but the problem is {', '.join(names)}")
+    claimed = {p.kernel for p in problems if p.name == "motion_blur"}
+    problems = [
+        p.model_copy(update={"kernel": None}) if "resize" in p.takes() and p.kernel in claimed else p for p in problems
+    ]
     for problem in problems:
         problem.degradation()
+    return problems
+
+
+Problems = Annotated[Many[ProblemOptions], AfterValidator(_checked)]
+
+
+def check_problems(problems: Any) -> list[ProblemOptions]:
+    return _checked(as_list(problems))

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from fire_train.config.evaluation import DIAGNOSE_DEFAULTS, EVAL_DEFAULTS, DiagnoseConfig, EvalConfig
-from fire_train.config.fields import absolute, as_list
+from fire_train.config.fields import as_list
 from fire_train.config.files import ImportConfig
 from fire_train.config.layers import overlay, read_yaml
-from fire_train.config.manifest import is_bundle, read_manifest
+from fire_train.config.manifest import bundle_in, is_bundle, read_manifest
 from fire_train.config.restoring import RestoreConfig
 from fire_train.config.training import TrainConfig
 from fire_train.config.tuning import TUNE_DEFAULTS, TuneConfig
@@ -82,8 +82,8 @@ def train_config(arguments: dict[str, Any]) -> TrainConfig:
     if preset := arguments.get("preset"):
         values, name = _apply_preset(values, preset, arguments.get("init")), f"{name}-{Path(preset).stem}"
     init = arguments.get("init", values.get("init"))
-    if isinstance(init, str | Path) and init and is_bundle(Path(absolute(init))):
-        values["network"] = read_manifest(Path(absolute(init))).network.plain()
+    if isinstance(init, str | Path) and init and is_bundle(start := bundle_in(init)):
+        values["network"] = read_manifest(start).network.plain()
     config = TrainConfig.check(overlay({"out": f"runs/{name}", **values}, arguments))
     for source in config.data:
         if source.startswith("pipe:") and source not in as_list(arguments.get("data")):

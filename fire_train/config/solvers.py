@@ -1,158 +1,166 @@
-"""The keys under `solver`, and the settings that a bundle carries for each problem."""
+"""What the options of all solvers share. A solver's own are in its file under `solvers/`.
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+An instance is the one form that settings have: recipes, bundles, `tune` and the solver itself all use it.
+"""
 
-from pydantic import Field, JsonValue, TypeAdapter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from fire_train.config.degradations import AnyDegradation, DegradationOptions, MeasuredOptions, MixtureOptions
-from fire_train.config.fields import Fraction, Many, Options, Whole, as_list
-from fire_train.config.layers import overlay
-from fire_train.config.problems import STANDARD_NOISE, ProblemName
+from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
+
+from fire_train.config.fields import Options, Whole
+from fire_train.config.overrides import Override
+from fire_train.config.schedules import Scheduled, is_scheduled, mapped
+from fire_train.errors import FireTrainError
+from fire_train.registry import SOLVERS
+
+if TYPE_CHECKING:
+    from fire_train.config.degradations import DegradationOptions
+    from fire_train.prior import Prior
 
 Iterations = Annotated[Whole, Field(ge=1, le=100_000)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
 Gamma = Annotated[float, Field(ge=0, le=100)]
-SolverName = Literal["fire", "pnp", "none", "direct", "dpir", "diffpir", "drp", "sharp"]
 
-
-class FireSettings(Options):
-    """How one prior is best used in FiRe-HQS on one problem."""
-
-    lam: Positive = Field(50.0, description="weight of the data term")
-    gamma: Gamma = Field(1.0, description="step of the prior")
-    iterations: Iterations = 20
-    average: bool = True
-    shift: bool = False
-    output: Literal["x", "u"] = "x"
-    degradation: dict[str, JsonValue] = Field({}, description="keys of the prior's degradation to narrow")
+LEVEL_POWER = 0.75  # of the noise, in the level that a network is told; the solver's weights follow the rest
 
 
 class SolverOptions(Options):
-    """A key that is left unset comes from the prior's bundle, or else from the solver's defaults."""
+    """A plug-in's options derive from this. The class variables say how the commands treat the solver."""
 
-    name: SolverName = Field("fire", description="fire, pnp, none, direct, dpir, diffpir, drp or sharp")
-    lam: Positive | None = Field(None, description="weight of the data term; DiffPIR's lambda")
-    gamma: Many[Gamma] | None = Field(None, description="step of each prior")
-    iterations: Iterations | None = Field(None, description="number of iterations")
-    average: bool | None = Field(None, description="feed back the running mean of the second half's iterates")
-    shift: bool | None = Field(None, description="roll the image at random before the priors")
-    output: Literal["x", "u"] | None = Field(None, description="which iterate is the result")
-    step: Positive | None = Field(None, description="ShaRP's step size")
-    tau: Positive | None = Field(None, description="ShaRP's weight of the prior")
-    mu: Positive | None = Field(None, description="DRP's weight of the prior")
-    stages: Many[Iterations] | None = Field(None, description="DRP's iterations with each prior in turn")
-    cg_iterations: Iterations | None = Field(None, description="DRP's conjugate-gradient steps")
-    zeta: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="DiffPIR's share of fresh noise")
-    data_weight: Positive | None = Field(None, description="factor on DPIR's weight of the data term")
+    networks: ClassVar[tuple[int, int]] = (0, 0)
+    """The fewest and the most networks that it takes."""
+    learned: ClassVar[tuple[str, ...]] = ()
+    """The positive keys that `tune` learns by gradient. `degradation` stands for its strength and noise."""
+    searched: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """The values that `tune` tries for keys with no gradient, or as starts for those with one."""
+    noise_powers: ClassVar[Mapping[str, float]] = {}
+    """A key with the power p is multiplied by r^p when the noise is r times what the settings were made for."""
+    meaning: ClassVar[str] = ""
+    """What a table's caption says of its row."""
+    batches: ClassVar[bool] = True
+    """Whether an image's result is the same in any batch."""
+
+    name: str
+
+    @classmethod
+    def untuned(cls, recipe: "SolverOptions | None", ratio: float) -> Self:
+        """The settings when a bundle stores none, at `ratio` times the standard noise.
+
+        `recipe` is what the prior's recipe gives FiRe at that noise, and None without a prior.
+        """
+        return cls.check({}).at_noise(ratio)
+
+    @classmethod
+    def starts(cls, prior: "Prior | None", noise: float) -> Iterator[dict[str, Any]]:
+        """Keys that `tune` tries first, for one prior at this noise."""
+        return iter(())
+
+    def check_use(self, priors: Sequence["Prior"], measured: "DegradationOptions") -> None:
+        """Raise FireTrainError if the solver cannot work with these priors, or on this operator."""
+
+    def changed(self, **keys: Any) -> Self:
+        """A checked copy."""
+        return self.check({**dict(self), **keys}, under="solver")
+
+    def with_typed(self, typed: dict[str, Any]) -> Self:
+        """Under the user's keys. A typed schedule sets the iterations, and stored ones are stretched to it."""
+        options = self.changed(**typed)
+        lengths = {
+            len(value)
+            for key in options.schedules()
+            if key in typed and isinstance(value := getattr(options, key), list)
+        }
+        if lengths and "iterations" in self.key_names() and "iterations" not in typed:
+            options = options.changed(iterations=max(lengths))
+        if wrong := lengths - {count := getattr(options, "iterations", 1)}:
+            raise FireTrainError(
+                f"A schedule needs a value for each of the {count} iterations, but one has {min(wrong)}."
+            )
+        return options
+
+    def schedules(self) -> list[str]:
+        """The keys that may hold a value for each iteration."""
+        return [name for name, field in type(self).model_fields.items() if is_scheduled(field)]
+
+    def at_noise(self, ratio: float) -> Self:
+        """For `ratio` times the noise that these settings were made for."""
+        keys = {
+            key: mapped(getattr(self, key), lambda value, power=power: min(value * ratio**power, 1e9))
+            for key, power in self.noise_powers.items()
+        }
+        return self.model_copy(update=keys)
 
 
-_HQS_KEYS = ("lam", "gamma", "iterations", "average", "shift", "output")
-SOLVER_KEYS: dict[str, tuple[str, ...]] = {
-    "fire": _HQS_KEYS,
-    "pnp": _HQS_KEYS,
-    "none": (),
-    "direct": (),
-    "dpir": ("data_weight",),
-    "diffpir": ("lam", "iterations", "zeta"),
-    "drp": ("gamma", "iterations", "stages", "mu", "cg_iterations"),
-    "sharp": ("gamma", "iterations", "step", "tau"),
-}
+class DegradingOptions(SolverOptions):
+    """For a solver that applies each prior's degradation. `gamma` and `degradation` are one prior's own."""
+
+    networks: ClassVar[tuple[int, int]] = (1, 16)
+    shares_gamma: ClassVar[bool] = True
+    """Whether the priors' steps add up, so that the members of an ensemble divide their gammas."""
+
+    gamma: Scheduled[Gamma] = Field(1.0, description="step of each prior")
+    degradation: Override = Field(default_factory=Override)
+
+    def at_noise(self, ratio: float) -> Self:
+        told = ratio**LEVEL_POWER if self.degradation.schedule.level else 1
+        return super().at_noise(ratio / told).model_copy(update={"degradation": self.degradation.scaled(ratio, told)})
 
 
-def check_keys_are_used(typed: Iterable[SolverOptions], solvers: Iterable[str]) -> None:
-    names = list(dict.fromkeys(solvers))
-    used = {"name"}.union(*(SOLVER_KEYS[name] for name in names))
-    if unused := {key for solver in typed for key in solver.plain()} - used:
-        raise ValueError(f"solver.{min(unused)} means nothing to {', '.join(names)}")
+class SolverKeys(Options):
+    """A solver's name and the keys that the user typed for it. The rest comes from the bundle, or the defaults."""
 
+    model_config = ConfigDict(extra="allow")
 
-class Tuned(Options):
-    """What `fire-train tune` found for one prior, problem and solver."""
-
-    problem: ProblemName
-    solver: SolverOptions = Field(description="with this prior's gamma alone")
-    degradation: dict[str, JsonValue] = {}
-    ensemble: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = Field(
-        [], max_length=16, description="the sorted digests of the networks that were tuned together"
-    )
-    noise: Fraction = Field(STANDARD_NOISE, description="the level that the settings are for")
-    trials: int = Field(1, ge=1)
+    name: str | None = Field(None, description="fire, or another of those listed below")
 
     @property
-    def purpose(self) -> tuple[str, ...]:
-        return self.problem, self.solver.name, *self.ensemble
+    def kind(self) -> Any:
+        return SOLVERS.find(self.name or "fire")
 
-    def settings(self) -> dict[str, Any]:
-        keys = self.solver.model_dump(exclude={"name", "gamma"}, exclude_none=True)
-        return {**keys, "gamma": (self.solver.gamma or [1.0])[0], "degradation": self.degradation}
+    @property
+    def typed(self) -> dict[str, Any]:
+        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
+    @property
+    def own(self) -> dict[str, Any]:
+        """The typed keys that this solver has. The others were meant for another in the list."""
+        return {key: value for key, value in self.typed.items() if key in keys_of_solver(self.kind)}
 
-def at_noise(settings: dict[str, Any], noise: float, made_for: float) -> dict[str, Any]:
-    """Settings that were made for one level of noise, at another.
-
-    The data term's weight goes as the inverse of the noise's variance. A conditioned prior also adds noise in
-    step with the problem's. DPIR and DiffPIR follow the noise by themselves.
-    """
-    ratio = max(noise, STANDARD_NOISE / 4) / max(made_for, STANDARD_NOISE / 4)
-    keys = settings["degradation"]
-    if keys.get("condition") and "noise" in keys:
-        keys = {**keys, "noise": min(float(as_list(keys["noise"])[-1]) * ratio, 1)}
-    powers = {} if "zeta" in settings else {"lam": -2, "tau": 2, "mu": 2}  # DiffPIR has a lam of its own
-    scaled = {key: min(settings[key] * ratio**by, 1e9) for key, by in powers.items() if key in settings}
-    return {**settings, **scaled, "degradation": keys}
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        self.kind.check({key: value for key, value in self.own.items() if key != "gamma"}, under="solver")
+        return self
 
 
-class _Narrowed(Options):
-    degradation: AnyDegradation
-    condition: bool = False
+def keys_of_solver(kind: Any) -> list[str]:
+    """The keys that can be typed under `solver`. A degradation is changed under `prior`."""
+    return [key for key in kind.key_names() if key not in ("name", "degradation")]
 
 
-def narrow(trained: DegradationOptions, keys: dict[str, Any], under: str = "") -> DegradationOptions:
-    """`trained` with some keys changed. Naming one part of a mixture keeps that part alone.
-
-    The key `condition` puts the problem's own operator in place of H.
-    """
-    keys = dict(keys)
-    if keys.pop("condition", False) or isinstance(trained, MeasuredOptions):
-        noise = trained.noise if any(trained.noise) else max(part.noise for part in trained.leaves())
-        return MeasuredOptions.check({"noise": noise, **keys}, under)
-    base = trained.plain()
-    for part in trained.leaves():
-        if isinstance(trained, MixtureOptions) and part.name == keys.get("name"):
-            base = {**part.plain(), "noise": max(part.noise, trained.noise)}
-    return _Narrowed.check({"degradation": overlay(base, keys)}, under).degradation
+def check_keys_are_used(typed: Sequence[SolverKeys], solvers: Sequence[SolverKeys]) -> None:
+    kinds = {solver.name or "fire": solver.kind for solver in solvers}
+    used = list(dict.fromkeys(key for kind in kinds.values() for key in keys_of_solver(kind)))
+    if unused := {key for solver in typed for key in solver.typed} - set(used):
+        known = f" Its keys are {', '.join(used)}" if used else " It has no keys"
+        raise ValueError(f"solver.{min(unused)} means nothing to {', '.join(kinds)}.{known}")
 
 
-def fitted(solvers: dict[ProblemName, FireSettings], trained: DegradationOptions) -> dict[ProblemName, FireSettings]:
-    """A recipe's solver settings, kept inside the degradation that the network really knows."""
-    return {
-        name: each.model_copy(update={"degradation": _within(trained, each.degradation, f"solvers.{name}")})
-        for name, each in solvers.items()
-    }
+class AbsentSolver(SolverOptions):
+    """The stored settings of a plug-in that is not loaded. They are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
 
 
-def _within(trained: DegradationOptions, keys: dict[str, Any], under: str) -> dict[str, Any]:
-    """The part of a recipe's narrowing that suits what was really trained, which the user may have changed.
+def _named(absent: bool) -> BeforeValidator:
+    def choose(values: Any) -> Any:
+        if not isinstance(values, dict | str):
+            return values
+        name = str(values.get("name", "fire")) if isinstance(values, dict) else values
+        return (AbsentSolver if absent and not SOLVERS.knows(name) else SOLVERS.find(name)).model_validate(values)
 
-    A prior must never be asked to undo a kind or a strength of degradation that it has not seen, so `condition`
-    holds only where the kind that `name` gives was trained.
-    """
-    keys = dict(keys)
-    name = keys.get("name", trained.name)
-    condition = _Narrowed.check({"degradation": trained, "condition": keys.pop("condition", False)}, under).condition
-    if name not in (trained.name, *(part.name for part in trained.leaves())):
-        name, keys, condition = trained.name, {key: keys[key] for key in keys if key == "noise"}, False
-    seen = narrow(trained, {"name": name})
-    if condition and not any(seen.noise):  # a mixture whose parts each bring their own
-        lows, highs = zip(*(part.noise for part in seen.leaves()), strict=True)
-        seen = seen.model_copy(update={"noise": (min(lows), max(highs))})
-    fitted: dict[str, Any] = {**keys, "name": name}
-    for key in keys:
-        if isinstance(bounds := getattr(seen, key, None), tuple):
-            wanted = TypeAdapter(list[float]).validate_python(as_list(keys[key]))
-            fitted[key] = [min(max(value, bounds[0]), bounds[1]) for value in (wanted[0], wanted[-1])]
-    narrowed = narrow(trained, fitted, under).plain()
-    if condition:
-        return {"condition": True, "noise": narrowed["noise"][1]}
-    return {key: narrowed.get(key, fitted[key]) for key in fitted}
+    return BeforeValidator(choose)
+
+
+AnySolver = Annotated[SerializeAsAny[SolverOptions], _named(absent=False)]
+StoredSolver = Annotated[SerializeAsAny[SolverOptions], _named(absent=True)]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fire_train.data import cache
-from fire_train.data.loading import Batches, TrainingData, crop, stack
-from fire_train.data.records import fingerprint, hold_out, screen, validation_images
+from fire_train.data.loading import Batches, Cropping, TrainingData, stack
+from fire_train.data.records import fingerprint, hold_out, screen, validation_images, with_copies
 from fire_train.data.sources import Source
 from fire_train.errors import FireTrainError
 from fire_train.rng import Rng
@@ -39,22 +39,22 @@ class CachedData(TrainingData):
         digests, order = np.unique(rows["digest"], return_index=True)
         if copies := len(rows) - len(order):
             say(f"Skipped {copies:,} as exact copies of other images.")
-        likeness = rows["likeness"][order]
-        held = hold_out(likeness, np.array(eligible)[order], most_held)
+        chosen = hold_out(rows["likeness"][order], np.array(eligible)[order], most_held)
+        held, held_out = with_copies(rows[order], chosen)
 
         self._pixels = _Pixels(paths)
-        trained = order[~np.isin(likeness, likeness[held])]
+        trained = order[~held_out.covers(rows[order])]
         self._places = places[trained]
         self.sketches, self.validation_sketches = (rows["sketch"][part].tolist() for part in (trained, order[held]))
-        self._patch_size, self._white_level = patch_size, white_level
+        self.side, self._white_level = patch_size, white_level
         self.count = len(self._places)
         self.fingerprint = fingerprint(digests)
         self.validation = validation_images(
             ((names[i], self._pixels.image(*places[i].tolist())) for i in order[held]), white_level
         )
 
-    def batches(self, seed: int) -> Batches:
-        return _Crops(self._pixels, self._places, self._patch_size, self._white_level, seed)
+    def batches(self, seed: int, cropping: Cropping) -> Batches:
+        return _Crops(self._pixels, self._places, cropping, self._white_level, seed)
 
 
 class _Pixels:
@@ -79,13 +79,21 @@ class _Pixels:
 class _Crops:
     """Each run of as many samples as there are images visits every image once, in an order of its own."""
 
-    def __init__(self, pixels: _Pixels, places: np.ndarray, side: int, white_level: float | None, seed: int) -> None:
-        self.pixels, self.places, self.side, self.white_level, self.seed = pixels, places, side, white_level, seed
+    def __init__(
+        self, pixels: _Pixels, places: np.ndarray, cropping: Cropping, white_level: float | None, seed: int
+    ) -> None:
+        self.pixels, self.places, self.cropping, self.white_level, self.seed = (
+            pixels,
+            places,
+            cropping,
+            white_level,
+            seed,
+        )
         self.epoch, self.order = -1, np.empty(0, np.int64)
 
     def __call__(self, samples: range) -> np.ndarray:
-        draws = Rng.of(self.seed, samples).split("crop").uniform(3).tolist()
-        crops = [crop(self._image(sample), self.side, draw) for sample, draw in zip(samples, draws, strict=True)]
+        draws = Rng.of(self.seed, samples).split("crop").uniform(self.cropping.draws).tolist()
+        crops = [self.cropping(self._image(sample), draw) for sample, draw in zip(samples, draws, strict=True)]
         return stack(crops, self.white_level)
 
     def _image(self, sample: int) -> np.ndarray:

@@ -7,8 +7,10 @@ import signal
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import cv2
@@ -20,6 +22,9 @@ from torch.utils.data import DataLoader, Dataset
 from fire_train.errors import FireTrainError
 from fire_train.images.files import NamedImage
 from fire_train.images.levels import to_unit
+from fire_train.images.tensors import detail
+
+ORDERS = list(permutations(range(3)))
 
 Batches = Callable[[range], np.ndarray]  # sample indices -> N x H x W x 3
 
@@ -30,18 +35,30 @@ class TrainingData(ABC):
     validation: list[NamedImage]
     sketches: list[bytes]  # of the training images that are known before training
     validation_sketches: list[bytes]
+    side: int  # the largest patch that all its images can give
     exact: bool  # whether a sample depends on the seed and its index alone
 
     @abstractmethod
-    def batches(self, seed: int) -> Batches:
+    def batches(self, seed: int, cropping: "Cropping") -> Batches:
         """A picklable maker of batches, of which each worker gets its own copy."""
 
     def loader(
-        self, seed: int, steps: range, batch_size: int, share: range, workers: int, pin_memory: bool
+        self,
+        seed: int,
+        steps: range,
+        batch_size: int,
+        share: range,
+        workers: int,
+        pin_memory: bool,
+        croppings: Mapping[range, "Cropping"] | None = None,
     ) -> DataLoader:
-        """For each step, the crops of samples `step * batch_size + i for i in share`, to be given to `to_float`."""
+        """For each step, the crops of samples `step * batch_size + i for i in share`, to be given to `to_float`.
+
+        `croppings` says how they are cut in each range of steps. Without it they are plain, and of the patch size.
+        """
+        makers = {part: self.batches(seed, each) for part, each in (croppings or {steps: Cropping(self.side)}).items()}
         return _Loader(
-            _Steps(self.batches(seed), steps, batch_size, share),
+            _Steps(makers, steps, batch_size, share),
             batch_size=None,
             num_workers=workers,
             pin_memory=pin_memory,
@@ -55,16 +72,41 @@ class TrainingData(ABC):
         return images.float().div_(255) if batch.dtype == torch.uint8 else images
 
 
-def crop(pixels: np.ndarray, side: int, draw: Sequence[float]) -> np.ndarray:
-    """The square and the symmetry that three numbers in [0, 1) choose. OpenCV turns it far faster than NumPy."""
-    top, left = int(draw[0] * (pixels.shape[0] - side + 1)), int(draw[1] * (pixels.shape[1] - side + 1))
-    transposed, flip = divmod(int(draw[2] * 8), 4)
-    square = pixels[top : top + side, left : left + side]
+@dataclass(frozen=True)
+class Cropping:
+    """How a patch is cut from an image. The keys after `side` are those of `augment`."""
+
+    side: int
+    candidates: int = 1
+    shrink: float = 1
+    colours: float = 0
+
+    @property
+    def draws(self) -> int:
+        """How many numbers in [0, 1) it takes."""
+        return 4 + 2 * self.candidates
+
+    def __call__(self, pixels: np.ndarray, draw: Sequence[float]) -> np.ndarray:
+        turn, shrink, colours, order = draw[2:6]
+        side = min(round(self.side * self.shrink**shrink), *pixels.shape[:2])
+        corners = [draw[:2], *zip(draw[6::2], draw[7::2], strict=True)]
+        tops, lefts = ([int(corner[n] * (pixels.shape[n] - side + 1)) for corner in corners] for n in (0, 1))
+        squares = [pixels[top : top + side, left : left + side] for top, left in zip(tops, lefts, strict=True)]
+        square = max(squares, key=detail) if squares[1:] else squares[0]
+        if side > self.side:
+            square = cv2.resize(square, (self.side, self.side), interpolation=cv2.INTER_AREA)
+        square = _turned(square, turn, gray=pixels.shape[2] == 1)
+        return square[..., ORDERS[int(order * len(ORDERS))]] if colours < self.colours else square
+
+
+def _turned(square: np.ndarray, draw: float, gray: bool) -> np.ndarray:
+    """In RGB, under one of the eight symmetries. OpenCV turns it far faster than NumPy."""
+    transposed, flip = divmod(int(draw * 8), 4)
     if transposed:
         square = cv2.transpose(square)
     if flip:
         square = cv2.flip(square, flip - 2)
-    return cv2.merge([square] * 3) if pixels.shape[2] == 1 else square
+    return cv2.merge([square] * 3) if gray else square
 
 
 def stack(crops: Sequence[np.ndarray], white_level: float | None) -> np.ndarray:
@@ -74,7 +116,7 @@ def stack(crops: Sequence[np.ndarray], white_level: float | None) -> np.ndarray:
 
 
 class _Steps(Dataset):
-    def __init__(self, batches: Batches, steps: range, batch_size: int, share: range) -> None:
+    def __init__(self, batches: Mapping[range, Batches], steps: range, batch_size: int, share: range) -> None:
         self.batches, self.steps, self.batch_size, self.share = batches, steps, batch_size, share
 
     def __len__(self) -> int:
@@ -84,7 +126,9 @@ class _Steps(Dataset):
         first = self.steps[position] * self.batch_size
         try:
             samples = range(first + self.share.start, first + self.share.stop, self.share.step)
-            return torch.from_numpy(self.batches(samples))
+            return torch.from_numpy(
+                next(maker for part, maker in self.batches.items() if self.steps[position] in part)(samples)
+            )
         except FireTrainError as error:  # raised in a worker, it would arrive with a traceback in its text
             return error
 

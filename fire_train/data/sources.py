@@ -62,6 +62,8 @@ def _resolve(text: str) -> list[Source]:
             Source("the demo photos", str(demo.PHOTOS), demo.PHOTOS, list(walk(demo.PHOTOS)), demo.HELD_OUT),
             Source("dead leaves", str(leaves := demo.dead_leaves()), leaves, list(walk(leaves)), ()),
         ]
+    if text == "generated":
+        return [Source("the generated images", str(folder := demo.generated()), folder, list(walk(folder)), ())]
     if text == "div2k":
         archive = downloads.fetch(
             DIV2K_URL,

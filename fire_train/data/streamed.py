@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fire_train.data.cache import stat
-from fire_train.data.loading import Batches, TrainingData, crop, stack
+from fire_train.data.loading import Batches, Cropping, TrainingData, stack
 from fire_train.data.records import (
     RECORD,
     Decoded,
@@ -59,10 +59,10 @@ class StreamedData(TrainingData):
         self.validation = validation_images((images[i][:2] for i in held), white_level)
         trained = ~held_out.covers(records)
         self.sketches, self.validation_sketches = (records["sketch"][part].tolist() for part in (trained, held))
-        self._stream = (files, held_out, patch_size, white_level)
+        self.side, self._stream = patch_size, (files, held_out, patch_size, white_level)
 
-    def batches(self, seed: int) -> Batches:
-        return _Reader(*self._stream, seed)
+    def batches(self, seed: int, cropping: Cropping) -> Batches:
+        return _Reader(*self._stream, seed, cropping)
 
 
 def _probe(source: Source, patch_size: int, wanted: int) -> Iterator[Decoded]:
@@ -88,6 +88,7 @@ class _Reader:
     side: int
     white_level: float | None
     seed: int
+    cropping: Cropping
     images: Iterator[np.ndarray] | None = None
     rng: random.Random = field(default_factory=random.Random)
     pool: list[np.ndarray] = field(default_factory=list)
@@ -105,7 +106,7 @@ class _Reader:
         while len(self.pool) < len(samples) + min(full, CROPS_PER_IMAGE * len(samples) + self.served):
             pixels = next(self.images)
             for _ in range(CROPS_PER_IMAGE):
-                self.pool.append(crop(pixels, self.side, [self.rng.random() for _ in range(3)]).copy())
+                self.pool.append(self.cropping(pixels, [self.rng.random() for _ in range(self.cropping.draws)]).copy())
         return stack([self.pool.pop(self.rng.randrange(len(self.pool))) for _ in samples], self.white_level)
 
     def _endless(self) -> Iterator[np.ndarray]:

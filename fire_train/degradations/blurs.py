@@ -15,7 +15,7 @@ from fire_train.rng import Rng
 
 PUPIL_SIZE = 256
 ZERNIKE_TERMS = range(4, 12)  # Noll's numbers: defocus to spherical aberration
-TRAJECTORY_STEPS = 1000
+TRAJECTORY_STEPS, SHAKE_STEPS = 1000, 64
 
 
 class Blur(Degradation):
@@ -42,7 +42,7 @@ def _outer(taps: Tensor) -> Tensor:
 @DEGRADATIONS.register(config.GaussianBlurOptions)
 class GaussianBlur(Blur):
     def kernels(self, rng: Rng) -> Tensor:
-        sigma = rng.between(self.options.sigma, 1).clamp_min(1e-6)
+        sigma = self.stronger(rng.between(self.options.sigma, 1)).clamp_min(1e-6)
         return _outer(torch.exp(-0.5 * (_offsets(self.options.size, sigma.device) / sigma).square()))
 
 
@@ -82,10 +82,12 @@ class MotionBlur(Blur):
     def kernels(self, rng: Rng) -> Tensor:
         size, device = self.options.size, rng.keys.device
         if self.options.fixed is not None:
-            rng = Rng.of(self.options.fixed, ["kernel"], device)
+            rng = Rng.of(self.options.fixed, ["kernel"] * torch.as_tensor(self.strength).numel(), device)
         white = torch.fft.rfft(rng.split("path").normal(2, TRAJECTORY_STEPS))
         path = torch.fft.irfft(white * _matern(self.options.l, device))[..., : int(TRAJECTORY_STEPS / math.tau)]
-        path = (path - path.mean(-1, keepdim=True)) * rng.split("spread").between(self.options.sigma, 1, 1)
+        path = (path - path.mean(-1, keepdim=True)) * self.stronger(
+            rng.split("spread").between(self.options.sigma, 1, 1)
+        ).detach()
         rows, columns = ((path + 1) * (size / 2)).long().clamp(0, size - 1).unbind(1)
         counts = path.new_zeros(len(path), size * size)
         counts.scatter_add_(1, rows * size + columns, (path.abs().amax(1) <= 1).float())
@@ -99,6 +101,35 @@ def _matern(length: float, device: torch.device) -> Tensor:
     distance = math.sqrt(5) * torch.linspace(-math.pi, math.pi, TRAJECTORY_STEPS, dtype=torch.float64).abs() / length
     covariance = (1 + distance + distance.square() / 3) * torch.exp(-distance)
     return torch.fft.rfft(covariance).sqrt().to(device, torch.complex64)
+
+
+@DEGRADATIONS.register(config.CameraShakeOptions)
+class CameraShake(Blur):
+    """A path with inertia and a varying speed, drawn with a soft pen. It is centred, and never leaves the kernel."""
+
+    def kernels(self, rng: Rng) -> Tensor:
+        velocity = rng.split("heading").normal(2, 1) + 0.25 * rng.split("turns").normal(2, SHAKE_STEPS).cumsum(2)
+        path = (velocity * (0.12 * rng.split("speed").normal(1, SHAKE_STEPS).cumsum(2)).exp()).cumsum(2)
+        path = path - path.mean(2, keepdim=True)
+        reach = self.stronger(rng.split("extent").between(self.options.extent, 1, 1)) / 2
+        path = path * reach / path.abs().amax((1, 2), keepdim=True)
+        offsets = _offsets(2 * math.ceil(self.options.extent[1] / 2) + 5, path.device)
+        pen = rng.split("pen").between((0.3, 0.8), 1, 1, 1)
+        rows, columns = torch.exp(-0.5 * ((offsets - path[..., None]) / pen).square()).unbind(1)
+        return rows.mT @ columns
+
+
+@DEGRADATIONS.register(config.OvalBlurOptions)
+class OvalBlur(Blur):
+    def kernels(self, rng: Rng) -> Tensor:
+        widths = self.stronger(rng.split("widths").between(self.options.sigma, 2, 1, 1)).clamp_min(0.05)
+        angle = rng.split("angle").between((0, math.pi), 1, 1)
+        across = _offsets(2 * math.ceil(4 * self.options.sigma[1]) + 1, angle.device)
+        down = across[:, None]
+        first, second = down * angle.cos() + across * angle.sin(), across * angle.cos() - down * angle.sin()
+        radius = ((first / widths[:, 0]).square() + (second / widths[:, 1]).square()) / 2
+        flatness = 1 + 5 * rng.split("edge").uniform(1, 1) ** 3  # mostly near 1, which is a Gaussian
+        return torch.exp(-(radius.clamp(1e-12, 100) ** flatness))
 
 
 @DEGRADATIONS.register(config.KernelsOptions)

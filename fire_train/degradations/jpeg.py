@@ -15,4 +15,6 @@ class Jpeg(Degradation):
         from kornia.enhance import jpeg_codec_differentiable
 
         quality = rng.split("quality").on_host().between(self.options.quality)  # kornia checks it on the host
+        if isinstance(self.strength, Tensor) or self.strength != 1:
+            quality = (100 - self.stronger((100 - quality).to(x.device))).clamp_min(1)
         return Nonlinear(lambda image: jpeg_codec_differentiable(image.clamp(0, 1), quality))

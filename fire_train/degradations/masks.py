@@ -1,11 +1,11 @@
-"""Masks. 1 is observed and 0 is a hole, in all channels alike."""
+"""Masks. 1 is observed and 0 is a hole."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from fire_train.config.degradations import BrushMaskOptions, PixelMaskOptions
+from fire_train.config.degradations import BrushMaskOptions, DemosaicOptions, PixelMaskOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Mask
 from fire_train.registry import DEGRADATIONS
@@ -18,7 +18,18 @@ VALUES_PER_PASS = 2**24
 @DEGRADATIONS.register(PixelMaskOptions)
 class PixelMask(Degradation):
     def operator(self, x: Tensor, rng: Rng) -> Mask:
-        return Mask(rng.split("pixels").uniform(1, *x.shape[-2:]) >= rng.split("p").between(self.options.p, 1, 1, 1))
+        lost = self.stronger(rng.split("p").between(self.options.p, 1, 1, 1))
+        return Mask(rng.split("pixels").uniform(1, *x.shape[-2:]) >= lost)
+
+
+@DEGRADATIONS.register(DemosaicOptions)
+class Demosaic(Degradation):
+    """deepinv's Bayer pattern: blue and green in the first row, green and red in the second."""
+
+    def operator(self, x: Tensor, rng: Rng) -> Mask:
+        rows, columns = (torch.arange(side, device=x.device) % 2 for side in x.shape[-2:])
+        colour = 2 - rows[:, None] - columns
+        return Mask((colour == torch.arange(3, device=x.device)[:, None, None]).expand(len(x), -1, -1, -1))
 
 
 @DEGRADATIONS.register(BrushMaskOptions)
@@ -29,7 +40,9 @@ class BrushMask(Degradation):
         (height, width), (fewest, most) = x.shape[-2:], self.options.strokes
         side, shape = min(height, width), (most, PARTS_PER_STROKE)
         drawn = torch.arange(most, device=x.device) < fewest + rng.split("count").below(most - fewest + 1, 1)
-        radius = (rng.split("width").between(self.options.width, most) * side / 2).clamp_min(0.5)
+        radius = (self.stronger(rng.split("width").between(self.options.width, most)).detach() * side / 2).clamp_min(
+            0.5
+        )
         reach = torch.where(drawn, radius.square(), -1).repeat_interleave(PARTS_PER_STROKE, 1)
         length = rng.split("length").between(self.options.length, *shape) * side
         angle = rng.split("angle").between((0, math.tau), *shape)

@@ -27,7 +27,7 @@ class Mixture(Degradation):
         return sum((draw >= edge for edge in self.edges), torch.zeros_like(draw, dtype=torch.int64))
 
     def operator(self, x: Tensor, rng: Rng) -> Choice:
-        operators = [part.operator(x, rng.split(n)) for n, part in enumerate(self.parts)]
+        operators = [part.at(self.strength).operator(x, rng.split(n)) for n, part in enumerate(self.parts)]
         if not self.options.one_size:
             operators = [Padded(h) if isinstance(h, Convolution) and h.factor > 1 else h for h in operators]
         return Choice(operators, self.chosen(rng))

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import mul
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 
+from fire_train.cells import cells_of
 from fire_train.config.degradations import GaussianBlurOptions
 from fire_train.config.evaluation import DiagnoseConfig, MethodOptions
+from fire_train.config.fields import as_list
+from fire_train.config.schedules import mapped
 from fire_train.degradations import Measured, build_degradation
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, as_one_kind, find_cases, measure
 from fire_train.evaluation.metrics import Protocol, psnr
-from fire_train.evaluation.priors import PriorShelf
 from fire_train.evaluation.scoring import Scorer
 from fire_train.images.files import central_crop
 from fire_train.images.tensors import to_batch, to_picture
+from fire_train.methods import Method, Plan
 from fire_train.prior import Prior
 from fire_train.reports.charts import heat_map, line_chart
 from fire_train.reports.page import Gallery, Picture, Section, write_page
@@ -26,7 +31,7 @@ from fire_train.rng import Rng
 from fire_train.runtime.cluster import join_cluster
 from fire_train.runtime.out_folder import claim, set_aside, write_config
 from fire_train.runtime.terminal import say
-from fire_train.solvers.methods import Plan
+from fire_train.weights.loading import PriorLoader
 
 OUTPUTS = ("report.html", "diagnostics.csv")
 BLURS = (0.0, 0.5, 1.0, 2.0, 4.0)
@@ -40,16 +45,19 @@ def diagnose(config: DiagnoseConfig) -> None:
     if cluster.size > 1:
         raise FireTrainError("diagnose runs in one process. Leave devices out.")
     cases = as_one_kind(find_cases(config.images, config.white_level))
-    options = MethodOptions.check({"prior": config.prior, "solver": config.solver[0]})
-    method = PriorShelf({}, cluster.device, config.precision).method("FiRe", options)
+    options, load = (
+        MethodOptions.check({"prior": config.priors, "solver": config.solver[0]}),
+        PriorLoader(cluster.device, config.precision),
+    )
+    method = Method("FiRe", options, [load(prior.name) for prior in config.priors])
     if None in method.priors:
         raise FireTrainError("The identity has nothing to diagnose. Give prior=BUNDLE.")
-    labels = [prior.label for prior in config.prior]
+    labels = [prior.label for prior in config.priors]
     labels = labels if len(set(labels)) == len(labels) else [f"{n} {label}" for n, label in enumerate(labels)]
     trained = {label: prior for label, prior in zip(labels, method.priors, strict=True) if prior is not None}
-    plans = [method.plan(problem, cases[0].gray) for problem in config.problem]
+    plans = [method.plan(cell, cases[0].gray) for problem in config.problem for cell in cells_of(problem)]
     with claim(config.out, "diagnose", OUTPUTS), torch.no_grad():
-        views = _Views(cases, labels, Scorer(Protocol(), cluster.device), config.seed)
+        views = _Views(cases, labels, Scorer(Protocol(), cluster.device, brief=True), config.seed)
         sections = []
         for section in views.sections(plans, trained, config.drift_iterations):
             sections.append(section)
@@ -74,10 +82,10 @@ class _Views:
         narrowed = {
             label: trained[label].narrowed(noise=prior.degradation.options.noise)
             if isinstance(prior.degradation, Measured)
-            else prior
+            else prior.last_of_schedule()
             for label, prior in zip(self.labels, plans[0].priors, strict=True)
         }
-        used = [f"D is as FiRe uses it on {plans[0].problem.name}, without conditioning."]
+        used = [f"D is as FiRe uses it on {plans[0].cell.title}, without conditioning, at its last iteration."]
         yield replace(self._drift(narrowed, iterations), notes=used)
         yield Section(
             "Distance to the fixed points (Appendix B)",
@@ -141,10 +149,16 @@ class _Views:
 
     def _gammas(self, plan: Plan) -> str:
         def score(changed: dict[int, float]) -> float:
-            gammas = [changed.get(n, gamma) for n, gamma in enumerate(plan.settings["gammas"])]
-            return self._psnr(plan, settings={**plan.settings, "gammas": gammas})
+            """A schedule keeps its shape, and the value is its highest."""
+            settings = [
+                own.changed(gamma=mapped(own.gamma, partial(mul, changed[n] / (max(as_list(own.gamma)) or 1))))
+                if n in changed
+                else own
+                for n, own in enumerate(plan.settings)
+            ]
+            return self._psnr(plan, settings=settings)
 
-        problem = plan.problem.name
+        problem = plan.cell.title
         if len(plan.priors) == 2:
             grid = {(a, b): score({0: a, 1: b}) for a in GAMMAS for b in GAMMAS if a + b < 1.001}
             self.numbers += [["gamma", problem, " + ".join(self.labels), *at, value] for at, value in grid.items()]
@@ -170,15 +184,24 @@ class _Views:
                     changed = prior.narrowed(**{key: value})
                 except FireTrainError:  # twice the trained value is past the key's bounds
                     continue
-                line[value] = self._psnr(plan, priors=[changed if other is prior else other for other in plan.priors])
+                priors = [changed if other is prior else other for other in plan.priors]
+                line[value] = self._psnr(plan, priors=priors, settings=_unscheduled(plan, number, key))
             series = f"{self.labels[number]}: {key}"
-            self.numbers += [["strength", plan.problem.name, series, x, "", y] for x, y in line.items()]
+            self.numbers += [["strength", plan.cell.title, series, x, "", y] for x, y in line.items()]
             yield line_chart(
-                f"{plan.problem.name}, {self.labels[number]}",
+                f"{plan.cell.title}, {self.labels[number]}",
                 key,
                 "PSNR (dB)",
                 {series: (list(line), list(line.values()))},
             )
+
+
+def _unscheduled(plan: Plan, number: int, key: str) -> list[Any]:
+    """The plan's settings without the part of one prior's schedule that would hide `key`."""
+    own, ended = plan.settings[number], ("noise", "level") if key.endswith("noise") else ("strength",)
+    schedule = {name: value for name, value in own.degradation.schedule if name not in ended}
+    changed = own.changed(degradation={**own.degradation, "schedule": schedule})
+    return [changed if each is own else each for each in plan.settings]
 
 
 def _ranges(options: Any) -> dict[str, tuple[float, float]]:

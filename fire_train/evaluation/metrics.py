@@ -3,8 +3,9 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,10 +23,7 @@ ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 
 def psnr(x: Tensor, truth: Tensor) -> Tensor:
     """In dB, of shape (N,). Infinite for an image that equals its truth."""
-    from torchmetrics.functional.image import peak_signal_noise_ratio
-
-    scores = peak_signal_noise_ratio(x.float(), truth.float(), data_range=1.0, reduction="none", dim=(1, 2, 3))
-    return scores.reshape(len(x))
+    return -10 * (x.float() - truth.float()).square().mean((1, 2, 3)).log10()
 
 
 def ssim(x: Tensor, truth: Tensor) -> Tensor:
@@ -53,7 +51,13 @@ class Protocol:
 
     clamp: bool = True
     y_channel: bool = False
-    border: int = 0
+    border: Any = 0
+    """In pixels, or "scale_squared" until `at_scale` has decided it."""
+    quantize: bool = False
+
+    def at_scale(self, factor: int) -> "Protocol":
+        """For a problem that enlarges by this factor."""
+        return replace(self, border=factor**2) if self.border == "scale_squared" else self
 
     def prepare(self, x: Tensor) -> Tensor:
         height, width = x.shape[-2:]
@@ -63,8 +67,10 @@ class Protocol:
                 f"Use a border from 0 to {(min(height, width) - 1) // 2}."
             )
         x = x[..., self.border : height - self.border, self.border : width - self.border].float()
-        if self.clamp:
+        if self.clamp or self.quantize:
             x = x.clamp(0, 1)
+        if self.quantize:
+            x = (255 * x).round() / 255
         if self.y_channel:  # MATLAB's rgb2ycbcr, unrounded
             red, green, blue = x.expand(-1, 3, -1, -1).split(1, dim=1)
             x = (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
@@ -73,7 +79,9 @@ class Protocol:
     def describe(self, gray: bool = False) -> str:
         channels = "the BT.601 luma of RGB" if self.y_channel else "gray values" if gray else "RGB"
         clamping = "clamped to [0, 1]" if self.clamp else "without clamping"
-        region = f"leaving out a {self.border}-pixel border" if self.border else "over the whole image"
+        clamping = "rounded to 8 bits" if self.quantize else clamping
+        width = "a border of the scale squared" if self.border == "scale_squared" else f"a {self.border}-pixel border"
+        region = f"leaving out {width}" if self.border else "over the whole image"
         return f"PSNR and SSIM are taken per image on {channels} {clamping}, {region}, then averaged."
 
 

@@ -1,29 +1,32 @@
 """`fire-train eval`: every method on every problem, image and seed, shared among the devices."""
 
+import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-from fire_train.config.evaluation import EvalConfig
+from fire_train.cells import cells_of
+from fire_train.config.evaluation import EvalConfig, MethodOptions
 from fire_train.errors import FireTrainError
 from fire_train.evaluation.cases import Case, find_cases, plans_for
 from fire_train.evaluation.details import details
 from fire_train.evaluation.metrics import Lpips, Protocol
-from fire_train.evaluation.priors import PriorShelf
-from fire_train.evaluation.scoring import Row, Scorer
+from fire_train.evaluation.scoring import Identity, Row, Scorer, blank_row
 from fire_train.evaluation.store import RowStore
 from fire_train.evaluation.study import Study
 from fire_train.images.files import read_image
+from fire_train.methods import Method, Plan
 from fire_train.reports.page import write_page
 from fire_train.reports.tables import as_latex, as_markdown, as_text
 from fire_train.runtime.cluster import Cluster, join_cluster
 from fire_train.runtime.files import digest_of, replacing, write_text
 from fire_train.runtime.out_folder import claim, set_aside, write_config
 from fire_train.runtime.terminal import progress, say
-from fire_train.solvers.methods import Plan
+from fire_train.weights.loading import MissingWeights, PriorLoader
 
 OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images")
 
@@ -31,24 +34,25 @@ OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images")
 def evaluate(config: EvalConfig) -> list[Row]:
     """Compute the rows that `config.out` does not have yet, and write the tables. Other ranks return nothing."""
     cluster, out = join_cluster(config), config.out
-    if inside := [folder for folder in config.images if out.is_relative_to(folder)]:
+    if inside := [folder for folder in config.images if reaches(folder, out)]:
         raise FireTrainError(
             f"out is inside {inside[0]}, so a later run would score the restored images. Choose another out=."
         )
-    if any(folder.is_relative_to(out / "images") for folder in config.images):
+    if any(folder.resolve().is_relative_to((out / "images").resolve()) for folder in config.images):
         raise FireTrainError(f"images lies in {out / 'images'}, where this command writes. Choose another out=.")
+    cells = [cell for problem in config.problem for cell in cells_of(problem)]
     cases = find_cases(config.images, config.white_level)
-    shelf = PriorShelf(config.bundles, cluster.device, config.precision)
-    methods = [shelf.method(label, row, may_be_missing=label in config.methods) for label, row in config.rows().items()]
-    plans = plans_for((method for method in methods if not method.missing), config.problem, cases)
+    load = PriorLoader(cluster.device, config.precision, config.bundles)
+    methods = [_method(label, row, load, label in config.methods) for label, row in config.rows().items()]
+    plans = plans_for((method for method in methods if not method.missing), cells, cases)
     scorer = Scorer(
-        Protocol(config.clamp, config.y_channel, config.border),
+        Protocol(config.clamp, config.y_channel, config.border, config.quantize),
         cluster.device,
         Lpips(cluster.device) if config.lpips else None,
     )
     store = RowStore(out / "rows", scorer)
-    keys: dict[tuple[str, str, str, int], str] = {
-        (case.name, plan.problem.name, plan.label, seed): store.key(plan, case, seed)
+    keys: dict[Identity, str] = {
+        (case.name, plan.cell.identity, plan.label, seed): store.key(plan, case, seed)
         for plan, own in plans
         for seed in config.seed
         for case in own
@@ -56,7 +60,7 @@ def evaluate(config: EvalConfig) -> list[Row]:
 
     with claim(out, "eval", OUTPUTS) if cluster.rank == 0 else nullcontext():
         gather = cluster.launch()
-        _compute(list(_own_work(plans, config.seed, cluster)), scorer, store)
+        _compute(list(_own_work(plans, config.seed, cluster)), scorer, store, keys)
         gather(None)
         if cluster.rank:
             return []
@@ -65,18 +69,16 @@ def evaluate(config: EvalConfig) -> list[Row]:
                 f"Some ranks' rows are not in {out}. All nodes need the same images, weights and out folder."
             )
         rows = [
-            Row(case.name, problem.name, method.label, seed, method.missing)
-            if method.missing
-            else store.get(keys[case.name, problem.name, method.label, seed])
+            blank_row(identity, method.missing) if method.missing else store.get(keys[identity])
             for method in methods
-            for problem in config.problem
-            for case in cases
-            for seed in config.seed
+            for cell, case, seed in product(cells, cases, config.seed)
+            for identity in [(case.name, cell.identity, method.label, seed)]
         ]
         study = Study(
             cases,
-            config.problem,
+            cells,
             methods,
+            [plan for plan, _ in plans],
             rows,
             scorer,
             lambda row: read_image(store.picture(keys[row.identity])),
@@ -94,6 +96,36 @@ def evaluate(config: EvalConfig) -> list[Row]:
     return rows
 
 
+def reaches(folder: Path, out: Path) -> bool:
+    """Whether looking through `folder` would find what is written to `out`, also by way of a link."""
+    links = (Path(parent, name) for parent, names, _ in os.walk(folder) for name in names)
+    roots = (folder, *(path for path in links if path.is_symlink()))
+    real = out.resolve()
+    return any(
+        real.is_relative_to(root := path.resolve()) or (path != folder and root.is_relative_to(real)) for path in roots
+    )
+
+
+def _method(label: str, options: MethodOptions, load: PriorLoader, may_be_missing: bool) -> Method:
+    """A row of a recipe's table may lack its weights. A prior that was asked for by itself may not."""
+    priors, lacking = [], []
+    for prior in options.prior:
+        new = prior.name not in load.loaded
+        try:
+            priors.append(load(prior.name))
+        except MissingWeights as error:
+            if not may_be_missing:
+                raise
+            if new:
+                say(str(error))
+            lacking.append(Path(prior.name).name)
+    return (
+        Method(label, options, [], f"no weights for {', '.join(lacking)}")
+        if lacking
+        else Method(label, options, priors)
+    )
+
+
 def _own_work(
     plans: list[tuple[Plan, list[Case]]], seeds: list[int], cluster: Cluster
 ) -> Iterator[tuple[Plan, int, list[Case]]]:
@@ -104,25 +136,45 @@ def _own_work(
         dealt += len(cases)
 
 
-def _compute(work: list[tuple[Plan, int, list[Case]]], scorer: Scorer, store: RowStore) -> None:
+def _compute(
+    work: list[tuple[Plan, int, list[Case]]], scorer: Scorer, store: RowStore, keys: dict[Identity, str]
+) -> None:
     total = sum(len(cases) for _, _, cases in work)
-    left = [{c.name: c for c in cases if not store.has(store.key(plan, c, seed))} for plan, seed, cases in work]
+    left = [
+        [case for case in cases if not store.has(keys[case.name, plan.cell.identity, plan.label, seed])]
+        for plan, seed, cases in work
+    ]
     if done := total - sum(map(len, left)):
         say(f"{done:,} of {total:,} rows are finished already")
     with progress("Evaluating", total, done) as advance:
         for (plan, seed, _), cases in zip(work, left, strict=True):
-            for row, picture in scorer.score(plan, list(cases.values()), seed):
-                store.put(store.key(plan, cases[row.image], seed), row, picture)
+            for row, picture in scorer.score(plan, cases, seed):
+                store.put(keys[row.identity], row, picture)
                 advance()
 
 
-def _export_pictures(pictures: dict[tuple[str, str, str, int], Path], config: EvalConfig) -> None:
-    folders: dict[str, str] = {}
-    for label in config.rows():
-        name = re.sub(r"[^\w+-]+", "_", label).strip("_")[:100] or "method"
-        folders[label] = f"{name}.{len(folders)}" if name.lower() in map(str.lower, folders.values()) else name
-    for (image, problem, label, seed), source in pictures.items():
-        folder = config.out / "images" / folders[label] / problem / (f"seed-{seed}" if len(config.seed) > 1 else "")
+def _folder_names(labels: Iterable[Any], name: Callable[[Any], str]) -> dict[Any, str]:
+    """Safe on any file system, and different even where capitals do not count."""
+    folders: dict[Any, str] = {}
+    for label in dict.fromkeys(labels):
+        safe = re.sub(r"[^\w+.-]+", "_", name(label)).strip("_.")[:100] or "unnamed"
+        folders[label] = f"{safe}.{len(folders)}" if safe.lower() in map(str.lower, folders.values()) else safe
+    return folders
+
+
+def _export_pictures(pictures: dict[Identity, Path], config: EvalConfig) -> None:
+    """A grid has a folder for each cell inside the problem's."""
+    cells = list(dict.fromkeys(cell for _, cell, _, _ in pictures))
+    methods, problems = _folder_names(config.rows(), str), _folder_names((cell[0] for cell in cells), str)
+    grids = {
+        cell: name
+        for problem in problems
+        if (own := [cell for cell in cells if cell[0] == problem])[1:]
+        for cell, name in _folder_names(own, lambda cell: f"{cell[1]} noise {cell[2]:g}").items()
+    }
+    for (image, cell, label, seed), source in pictures.items():
+        folder = config.out / "images" / methods[label] / problems[cell[0]] / grids.get(cell, "")
+        folder /= f"seed-{seed}" if len(config.seed) > 1 else ""
         parts = [part for part in Path(image).parts if part not in ("/", "..")]
         target = folder.joinpath(*parts[:-1], parts[-1] if image.endswith(".png") else f"{parts[-1]}.png")
         if not target.exists():
@@ -133,8 +185,8 @@ def _export_pictures(pictures: dict[tuple[str, str, str, int], Path], config: Ev
 def _publish(study: Study, out: Path) -> None:
     tables = study.tables()
     study.write_results(out / "results.csv")
-    write_text(out / "table.md", "\n".join(map(as_markdown, tables)))
-    write_text(out / "table.tex", "\n".join(map(as_latex, tables, (out.name, f"{out.name}-differences"))))
+    write_text(out / "table.md", "\n".join(map(as_markdown, tables.values())))
+    write_text(out / "table.tex", "\n".join(map(as_latex, tables.values(), (out.name + suffix for suffix in tables))))
     write_page(out / "report.html", f"Evaluation: {out.name}", "", [study.scores_section("Scores"), *details(study)])
-    print("\n".join(map(as_text, tables)))
+    print("\n".join(map(as_text, tables.values())))
     say(f"Results: {out / 'results.csv'}\nReport: {out / 'report.html'}")

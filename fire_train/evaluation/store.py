@@ -2,24 +2,31 @@
 
 import json
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from fire_train.evaluation.cases import Case
+from fire_train.evaluation.probes import probe
 from fire_train.evaluation.scoring import Row, Scorer
 from fire_train.images.files import write_image
+from fire_train.methods import Plan
 from fire_train.runtime.files import digest_of, write_text
-from fire_train.solvers.methods import Plan
+
+PROBE_SIZE = (48, 48)
 
 
 class RowStore:
     def __init__(self, folder: Path, scorer: Scorer) -> None:
         self.folder = folder
         self.common = [asdict(scorer.protocol), scorer.lpips is not None, scorer.device.type]
+        self.probe = cache(partial(probe, device=scorer.device))
 
     def key(self, plan: Plan, case: Case, seed: int) -> str:
-        return digest_of([self.common, plan.label, plan.digest, case.name, case.digest, seed])
+        own = [self.probe(p.degradation, False, PROBE_SIZE) for p in plan.priors if not p.is_conditioned]
+        probes = [self.probe(plan.cell.degradation, case.gray, case.size), *own]
+        return digest_of([self.common, plan.label, plan.digest, probes, case.name, case.digest, seed])
 
     def has(self, key: str) -> bool:
         return (self.folder / f"{key}.json").exists() and self.picture(key).exists()

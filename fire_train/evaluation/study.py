@@ -10,16 +10,17 @@ from statistics import fmean
 
 import numpy as np
 
+from fire_train.cells import Cell
 from fire_train.config.problems import ProblemOptions
-from fire_train.config.solvers import SOLVER_KEYS
 from fire_train.errors import some
 from fire_train.evaluation.cases import Case
+from fire_train.evaluation.fairness import Seen, seen_by, seen_notes, tuning_notes
+from fire_train.evaluation.grids import grid_table
 from fire_train.evaluation.metrics import LPIPS_SMALLEST, paired_interval
 from fire_train.evaluation.scoring import Row, Scorer
-from fire_train.images.hashes import among
+from fire_train.methods import Method, Plan
 from fire_train.reports.page import Section
 from fire_train.reports.tables import Best, Table, write_csv
-from fire_train.solvers.methods import Method
 
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
 
@@ -31,8 +32,9 @@ def _figure(value: float, metric: str) -> str:
 @dataclass(frozen=True)
 class Study:
     cases: Sequence[Case]
-    problems: Sequence[ProblemOptions]
+    cells: Sequence[Cell]
     methods: Sequence[Method]
+    plans: Sequence[Plan]
     rows: Sequence[Row]
     scorer: Scorer
     picture: Callable[[Row], np.ndarray]
@@ -40,11 +42,16 @@ class Study:
     paper_note: str | None = None
 
     @cached_property
-    def cells(self) -> dict[tuple[str, str], list[Row]]:
-        cells = defaultdict(list)
+    def problems(self) -> list[ProblemOptions]:
+        return list({cell.name: cell.problem for cell in self.cells}.values())
+
+    @cached_property
+    def grouped(self) -> dict[tuple[str, str], list[Row]]:
+        """The rows of each method and problem."""
+        groups = defaultdict(list)
         for row in self.rows:
-            cells[row.method, row.problem].append(row)
-        return cells
+            groups[row.method, row.problem].append(row)
+        return groups
 
     @property
     def metrics(self) -> list[str]:
@@ -56,7 +63,7 @@ class Study:
 
     def mean(self, method: str, problem: str, metric: str) -> float:
         """NaN if any row is missing or diverged."""
-        return fmean(getattr(row, metric) for row in self.cells[method, problem])
+        return fmean(getattr(row, metric) for row in self.grouped[method, problem])
 
     def means(self, method: str) -> dict[str, dict[str, float]]:
         return {
@@ -66,26 +73,20 @@ class Study:
 
     def write_results(self, path: Path) -> None:
         columns = ["image", "problem", "method", "seed", *self.metrics, "input_psnr", "seconds", "status"]
-        cells = (
-            [*(getattr(row, name) for name in columns), " and ".join(self._uses(row.method, row.image))]
+        added = ["kernel", "noise", "calls"]
+        lines = (
+            [
+                *(getattr(row, name) for name in columns),
+                " and ".join(self._uses(row.method, row.image)),
+                *(getattr(row, name) for name in added),
+            ]
             for row in self.rows
         )
-        write_csv(path, [*columns, "seen"], cells)
+        write_csv(path, [*columns, "seen", *added], lines)
 
     @cached_property
-    def seen(self) -> dict[str, dict[str, list[str]]]:
-        """For each method, the images among these that its bundles were `trained` or `tuned` on."""
-
-        def names(method: Method, use: str) -> list[str]:
-            known = [getattr(prior.provenance, f"{use}_on") for prior in method.priors if prior]
-            found = [among(each, (case.sketch for case in self.cases)) for each in known]
-            return [case.name for case, *hits in zip(self.cases, *found, strict=True) if any(hits)]
-
-        return {
-            method.label: {use: found for use in ("trained", "tuned") if (found := names(method, use))}
-            for method in self.methods
-            if method.options.solver.name != "none"
-        }
+    def seen(self) -> dict[str, Seen]:
+        return {method.label: seen_by(method, self.cases) for method in self.methods}
 
     def _uses(self, method: str, image: str) -> list[str]:
         return [use for use, names in self.seen.get(method, {}).items() if image in names]
@@ -95,38 +96,21 @@ class Study:
 
     def _solvers(self) -> list[str]:
         """What the labels leave unsaid, where solvers are compared."""
-        solvers = {method.label: method.options.solver.name for method in self.methods}
-        meanings = {"fire": "FiRe-HQS", "none": "the solvers' starting image", "direct": "one pass of the network"}
+        kinds = {method.label: method.kind for method in self.methods}
         return [
-            f"{label}: {meanings[name]}."
-            for label, name in solvers.items()
-            if name in meanings and len(set(solvers.values())) > 1 and "fire" not in label.lower()
+            f"{label}: {kind.meaning}."
+            for label, kind in kinds.items()
+            if kind.meaning and len(set(kinds.values())) > 1 and "fire" not in label.lower()
         ]
 
-    def _fairness(self) -> list[str]:
-        """What a reader must know before comparing rows: which saw these images, and which had a search."""
-        notes = [
-            f"* {method} was {use} on {len(names)} of these images ({some(names)})."
-            for method, uses in self.seen.items()
-            for use, names in uses.items()
-        ]
-        searches = defaultdict(list)
-        for method in self.methods:
-            if any(method.priors) and SOLVER_KEYS[method.options.solver.name]:
-                trials = {problem.name: method.plan(problem).trials for problem in self.problems}
-                for count in dict.fromkeys(trials.values()):
-                    where = [name for name in trials if trials[name] == count]
-                    searches[count].append(method.label + f" on {' and '.join(where)}" * (len(where) < len(trials)))
-        if any(searches):
-            notes += [
-                f"{f'Tuned in {count} trials' if count else 'Not tuned'}: {', '.join(labels)}."
-                for count, labels in searches.items()
-            ]
-        return notes
-
-    def tables(self) -> list[Table]:
-        differences = self.differences_table()
-        return [self.scores_table(), differences] if differences.rows else [self.scores_table()]
+    def tables(self) -> dict[str, Table]:
+        """By the end of their labels in LaTeX."""
+        tables, ran = {"": self.scores_table()}, [method.label for method in self.methods if not method.missing]
+        for problem in self.problems:
+            if ran and (cells := [cell for cell in self.cells if cell.name == problem.name])[1:]:
+                rows = {label: self.grouped[label, problem.name] for label in ran}
+                tables[f"-{problem.name}"] = grid_table(cells, rows, self._marked)
+        return tables | ({"-differences": table} if (table := self.differences_table()).rows else {})
 
     def scores_table(self) -> Table:
         shown = [
@@ -146,7 +130,7 @@ class Study:
             )
             rows.insert(0, ["degraded input", *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
-        notes += [*self._solvers(), *self._fairness()]
+        notes += [*self._solvers(), *seen_notes(self.seen), *tuning_notes(self.methods, self.plans)]
         if small := [
             case.name for case in self.cases if min(case.size) < (LPIPS_SMALLEST if self.scorer.lpips else 11)
         ]:
@@ -157,7 +141,7 @@ class Study:
     def _cell(self, method: Method, problem: str, metric: str) -> str:
         if metric == "paper":
             return "".join(f"{score:.2f}" for name, score in method.options.paper.items() if name == problem)
-        rows = self.cells[method.label, problem]
+        rows = self.grouped[method.label, problem]
         if failed := sum(row.status != "ok" for row in rows):
             return "" if metric != "psnr" else "missing" if method.missing else f"diverged {failed}/{len(rows)}"
         value = self.mean(method.label, problem, metric)
@@ -173,17 +157,19 @@ class Study:
             [self._marked(label), *(self._difference(label, baseline, p.name) for p in self.problems)]
             for label in others
         ]
-        pairs = "images, each averaged over its seeds" if len(self.cases) > 1 else "seeds"
+        pairs = "images, each averaged over its seeds and cells" if len(self.cases) > 1 else "seeds"
         interval = f", with the 95% t interval, paired over {pairs}" if len(self.cases) * len(self.seeds) > 1 else ""
         caption = f"PSNR minus that of {baseline}, in dB{interval}."
         return Table([("", "method"), *(("", problem.name) for problem in self.problems)], rows, caption)
 
     def _difference(self, method: str, baseline: str, problem: str) -> str:
-        """Seeds of one image are not independent evidence about other images, so they are averaged first."""
-        base = {(row.image, row.seed): row.psnr for row in self.cells[baseline, problem]}
+        """Seeds and cells of one image are not independent evidence about other images, so they are averaged first."""
+        base = {(row.image, row.cell, row.seed): row.psnr for row in self.grouped[baseline, problem]}
         pairs = defaultdict(list)
-        for row in self.cells[method, problem]:
-            pairs[row.image if len(self.cases) > 1 else str(row.seed)].append(row.psnr - base[row.image, row.seed])
+        for row in self.grouped[method, problem]:
+            pairs[row.image if len(self.cases) > 1 else str(row.seed)].append(
+                row.psnr - base[row.image, row.cell, row.seed]
+            )
         mean, low, high = paired_interval([sum(values) / len(values) for values in pairs.values()])
         return (
             "n/a" if math.isnan(mean) else f"{mean:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
@@ -192,9 +178,9 @@ class Study:
     def protocol(self) -> str:
         seeds = f"seed{'s' * (len(self.seeds) != 1)} {', '.join(map(str, self.seeds))}"
         count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, {seeds}."
-        problems = "; ".join(problem.describe() for problem in self.problems)
-        wraps = " Blurs wrap around the border." * any(problem.name != "inpainting" for problem in self.problems)
-        precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.priors if prior}
+        problems = "; ".join(map(self._caption, self.problems))
+        wraps = " Blurs wrap around the border." * any(hasattr(c.degradation.options, "boundary") for c in self.cells)
+        precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.members}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
         grays = {case.gray for case in self.cases}
@@ -202,5 +188,13 @@ class Study:
         scoring = [self.scorer.protocol.describe(gray=all(grays)), mixed, lpips]
         return " ".join(filter(None, [count, *scoring, networks, f"Problems: {problems}.{wraps}", self.paper_note]))
 
+    def _caption(self, problem: ProblemOptions) -> str:
+        count = sum(cell.name == problem.name for cell in self.cells)
+        photons = f" and {problem.photons:g} photons at white" if problem.photons else ""
+        noise = f"with noise {' and '.join(f'{level:g}' for level in problem.noise)}{photons}"
+        return f"{problem.name} is {problem.degradation().caption()}, {noise}" + f", as the mean of {count} cells" * (
+            count > 1
+        )
+
     def scores_section(self, title: str) -> Section:
-        return Section(title, tables=self.tables())
+        return Section(title, tables=list(self.tables().values()))

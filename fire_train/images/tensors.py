@@ -18,3 +18,8 @@ def as_rgb(images: Tensor) -> Tensor:
 def to_picture(image: Tensor) -> np.ndarray:
     """One (C, H, W) image, clamped for showing or saving."""
     return image.detach().nan_to_num().clamp(0, 1).permute(1, 2, 0).cpu().numpy()
+
+
+def detail(pixels: np.ndarray) -> float:
+    """How much neighbouring pixels differ."""
+    return sum(float(np.abs(np.diff(pixels[::2, ::2].astype(np.float32), axis=axis)).sum()) for axis in (0, 1))

@@ -1,17 +1,27 @@
 """A network with its input conventions: R in the paper."""
 
 import hashlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from fire_train.config.networks import ImportedOptions, LamaOptions, NetworkOptions, RestormerOptions, UNetOptions
+from fire_train.config.networks import (
+    ImportedOptions,
+    LamaOptions,
+    MemoryUNetOptions,
+    NetworkOptions,
+    RestormerOptions,
+    UNetOptions,
+)
 from fire_train.errors import FireTrainError
 from fire_train.images.tensors import as_rgb
 from fire_train.networks.imported import ZooNetwork, native_options, recognise
 from fire_train.networks.lama.network import LaMa
+from fire_train.networks.memory_unet import MemoryUNet
+from fire_train.networks.planes import from_planes, to_planes
 from fire_train.networks.restormer.network import Restormer
 from fire_train.networks.tiling import tiled
 from fire_train.networks.unet import UNet
@@ -20,11 +30,14 @@ from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
 from fire_train.weights.files import load_weights
 
+Memory = dict[int, list[Tensor]]
+
 FREE_VALUES = 60_000_000  # a network may be this much larger than its weights before it is refused unbuilt
 
 NETWORKS.register(RestormerOptions)(lambda options: Restormer(**options.model_dump(exclude={"name", "input"})))
 NETWORKS.register(LamaOptions)(lambda options: LaMa(**options.model_dump(exclude={"name", "input"})))
 NETWORKS.register(UNetOptions)(lambda options: UNet(options.width, options.blocks))
+NETWORKS.register(MemoryUNetOptions)(lambda options: MemoryUNet(options.width, options.blocks))
 
 
 class Restorer(nn.Module):
@@ -32,22 +45,34 @@ class Restorer(nn.Module):
 
     def __init__(self, network: nn.Module, options: NetworkOptions) -> None:
         super().__init__()
-        self.network, self.options, self.bf16 = network, options, False
+        self.network, self.options, self.bf16, self.calls = network, options, False, 0
 
-    def forward(self, problem: InverseProblem) -> Tensor:
+    def forward(self, problem: InverseProblem, memory: Memory | None = None) -> Tensor:
+        """`memory` is what a network that remembers keeps between the calls of one solve."""
         image = problem.y
-        if image.ndim != 4 or image.shape[1] not in (1, 3):
-            raise FireTrainError(f"A prior takes images of shape (N, 3 or 1, H, W), but got {tuple(image.shape)}.")
+        if image.ndim != 4:
+            raise FireTrainError(f"A prior takes images of shape (N, C, H, W), but got {tuple(image.shape)}.")
         if self.options.input == "adjoint":
             image = problem.physics.A_adjoint(image)
         elif self.options.input == "inverse":
             image = problem.inverse()
         elif self.options.upscale == 1 and problem.reduces:
             image = problem.start()
-        gray, side = image.shape[1] == 1, self._side_input(problem)
+        channels, side = image.shape[1], self._side_input(problem)
+        if channels not in (1, 3):
+            shrunk = [each / 2 if channels == 2 and each.ndim == 1 else each for each in side]  # as the planes are
+            image, side = to_planes(image), [each.repeat_interleave(channels, 0) for each in shrunk]
+        self.calls += 1
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
-            result = tiled(self.network, as_rgb(image), side, self.options.upscale).float()
-        return result.mean(1, keepdim=True) if gray else result
+            result = tiled(self._remembering(memory), as_rgb(image), side, self.options.upscale).float()
+        return result if channels == 3 else from_planes(result.mean(1, keepdim=True), channels)
+
+    def _remembering(self, memory: Memory | None) -> Callable[..., Tensor]:
+        """The tiles of a large image come in the same order at each call, and each has a memory of its own."""
+        if memory is None or not self.options.memory:
+            return self.network
+        tiles = itertools.count()
+        return lambda *inputs: self.network(*inputs, memory.setdefault(next(tiles), []))
 
     def _side_input(self, problem: InverseProblem) -> list[Tensor]:
         if self.options.side_input == "noise_level":

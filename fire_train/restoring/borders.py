@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 from torch.nn import functional
 
+from fire_train.linear import conjugate_gradients
 from fire_train.physics import Convolution
-from fire_train.solvers.linear import conjugate_gradients
 
 FREE_PIXELS = 32  # between opposite edges, beyond what the kernel reaches, for the scene to change in
 STRIDE = 8

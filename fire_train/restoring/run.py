@@ -19,13 +19,13 @@ from fire_train.images.finding import survey
 from fire_train.images.levels import to_unit
 from fire_train.images.planes import MAX_PIXELS
 from fire_train.images.tensors import to_batch, to_picture
+from fire_train.methods import Method, Plan
 from fire_train.restoring.noise import compression_noise, estimate_noise
 from fire_train.restoring.solving import for_real_images, solve_image
 from fire_train.rng import Rng
 from fire_train.runtime.cluster import Cluster, join_cluster
 from fire_train.runtime.files import digest_of, write_text
 from fire_train.runtime.terminal import progress, say
-from fire_train.solvers.methods import Method, Plan
 
 KEPT_SUFFIXES = (".png", ".tif", ".tiff")  # any other kind of file becomes a PNG, which loses nothing
 STAMPS = ".restored"

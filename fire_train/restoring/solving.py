@@ -11,13 +11,12 @@ from fire_train.degradations import build_degradation
 from fire_train.degradations.blurs import Blur
 from fire_train.degradations.mask_files import MaskFile
 from fire_train.errors import FireTrainError
+from fire_train.methods import Plan
 from fire_train.networks.tiling import MARGIN, in_tiles
 from fire_train.physics import Convolution, Mask
-from fire_train.problem import InverseProblem
+from fire_train.problem import InverseProblem, has_diverged
 from fire_train.restoring.borders import continued
 from fire_train.rng import Rng
-from fire_train.solvers.fire import has_diverged
-from fire_train.solvers.methods import Plan
 
 
 def for_real_images(plan: Plan) -> Plan:

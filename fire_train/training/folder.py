@@ -11,12 +11,12 @@ from fire_train.errors import FireTrainError
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.safetensors", "best.safetensors", "metrics.csv"
 RESULTS, REPORT = "results.csv", "report.html"
-FINISHED = (REPORT, RESULTS, BUNDLE)  # written last to first, so the report marks a finished run
+FINISHED = (REPORT, RESULTS, BUNDLE, "prior.images.json")  # written last to first, so the report marks a finished run
 OUTPUTS = (*FINISHED, CHECKPOINT, BEST, HISTORY)
 
 MAY_CHANGE = (
     *("steps", "recipe", "preset", "out", "logger", "checkpoint_every", "validation.every"),
-    *("accelerator", "devices", "workers", "micro_batch", "cache_limit_gb"),
+    *("accelerator", "devices", "workers", "micro_batch", "cache_limit_gb", "fast_paths", "validation.tuning"),
     *("data", "degradation.kernel"),  # these are compared by content, so that they can move
 )
 ADVICE = "Choose another out= for a new run, or repeat the earlier settings to go on with this one."
@@ -58,7 +58,7 @@ def saved_progress(config: TrainConfig) -> Manifest | None:
 def check_same_content(
     config: TrainConfig, saved: Manifest, data: TrainingData, degradation: DegradationOptions
 ) -> None:
-    if saved.provenance.data_fingerprint != data.fingerprint:
+    if saved.provenance.data_fingerprint not in (data.fingerprint, None):
         if (saved.provenance.data_images is None) != (data.count is None):
             was, now = ("streamed", "cached") if data.exact else ("cached", "streamed")
             raise FireTrainError(

@@ -1,4 +1,4 @@
-"""The optimisers, their schedule and their saved state. None of them makes the host wait for the device."""
+"""The optimisers, their schedule and their saved state. Adam and Muon never make the host wait for the device."""
 
 import math
 from collections import defaultdict
@@ -11,8 +11,10 @@ from torch.optim import Adam, Optimizer
 
 from fire_train.config.training import TrainConfig
 from fire_train.training import averaging
+from fire_train.training.soap import Soap
 
 WARM_UP_SHARE = 0.03
+SCHEDULES = "schedules"
 
 
 class Muon(Optimizer):
@@ -58,40 +60,61 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
-def build_optimizers(network: nn.Module, config: TrainConfig, bf16: bool) -> list[Optimizer]:
+def build_optimizers(network: nn.Module, config: TrainConfig, bf16: bool, unrolled: Any = None) -> list[Optimizer]:
     matrices: list[nn.Parameter] = []
     others: list[nn.Parameter] = []
     for parameter in network.parameters():
         mixes_features = parameter.ndim > 1 and min(parameter.shape[:2]) > 4  # not depthwise, and not on pixels
         if parameter.requires_grad:
-            (matrices if config.optimizer == "muon" and mixes_features else others).append(parameter)
+            (matrices if config.optimizer != "adam" and mixes_features else others).append(parameter)
     adam: list[Optimizer] = [Adam(others, config.lr, fused=True)] if others else []
-    return [*adam, Muon(matrices, config.lr, bf16)] if matrices else adam
+    if unrolled:
+        adam.append(Adam([{"params": [unrolled.logs], "schedules": unrolled}], betas=(0.9, 0.99), fused=True))
+    if not matrices:
+        return adam
+    return [*adam, Muon(matrices, config.lr, bf16) if config.optimizer == "muon" else Soap(matrices, config.lr)]
+
+
+def rate_share(config: TrainConfig, step: int) -> float:
+    """The share of the full learning rate at the step with this index, counting from 0."""
+    if config.schedule == "constant":
+        return 1
+    warm_up = math.ceil(WARM_UP_SHARE * config.steps)
+    return min((step + 1) / warm_up, (config.steps - step) / max(config.steps - warm_up, 1))
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """For the step with this index, counting from 0."""
-    if config.schedule == "constant":
-        return config.lr
-    warm_up = math.ceil(WARM_UP_SHARE * config.steps)
-    return config.lr * min((step + 1) / warm_up, (config.steps - step) / max(config.steps - warm_up, 1))
+    return config.lr * rate_share(config, step) * config.phase(step).lr_factor
+
+
+def _named(network: nn.Module, optimizers: list[Optimizer]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The trained tensors by name, and the tensors of the learned schedules, which no bundle holds exactly."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    unrolled = next((group["schedules"] for group in groups if "schedules" in group), None)
+    if unrolled is None:
+        return dict(network.named_parameters()), {}
+    own = {f"{SCHEDULES}/logs": unrolled.logs, f"{SCHEDULES}/start_values": unrolled.start_values}
+    return {**dict(network.named_parameters()), SCHEDULES: unrolled.logs}, own
 
 
 def state_tensors(network: nn.Module, optimizers: list[Optimizer]) -> dict[str, Tensor]:
     """The optimisers' state, as `PARAMETER/ENTRY`."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
+    parameters, own = _named(network, optimizers)
+    names = {parameter: name for name, parameter in parameters.items()}
     states = (item for optimizer in optimizers for item in optimizer.state.items())
-    return {f"{names[parameter]}/{entry}": value for parameter, state in states for entry, value in state.items()}
+    return own | {f"{names[parameter]}/{entry}": value for parameter, state in states for entry, value in state.items()}
 
 
+@torch.no_grad()
 def restore_state(network: nn.Module, optimizers: list[Optimizer], tensors: Mapping[str, Tensor]) -> None:
-    parameters = dict(network.named_parameters())
+    parameters, own = _named(network, optimizers)
     owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     for key, value in tensors.items():
-        if key.endswith(averaging.ENTRY):
-            continue
         name, _, entry = key.rpartition("/")
-        parameter = parameters[name]
-        # The fused kernels walk memory in order, so the state must have its parameter's layout.
-        like = parameter.new_empty(()) if entry == "step" else torch.empty_like(parameter)
-        owners[parameter].state[parameter][entry] = like.copy_(value)
+        if key in own:
+            own[key].copy_(value)
+        elif not key.endswith(averaging.ENTRY):
+            parameter = parameters[name]
+            # The fused kernels walk memory in order, so the state must have its parameter's layout.
+            like = torch.empty_like(parameter) if value.shape == parameter.shape else parameter.new_empty(value.shape)
+            owners[parameter].state[parameter][entry] = like.copy_(value)

@@ -27,7 +27,7 @@ def curves(history: list[dict[str, float]]) -> Section:
             sum(values) / len(values) if values else math.nan for values in finite
         ]
 
-    charts = [line_chart("Training loss", "step", "L1", {"loss": smoothed("loss")})]
+    charts = [line_chart("Training loss", "step", "loss", {"loss": smoothed("loss")})]
     if scored := [row for row in history if "val_psnr" in row]:
         steps = [row["step"] for row in scored]
         lines = {

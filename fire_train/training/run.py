@@ -3,27 +3,31 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
+import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
 from fire_train.config.manifest import BUNDLE, Manifest
-from fire_train.config.training import TrainConfig
+from fire_train.config.training import Phase, TrainConfig
 from fire_train.data import TrainingData, check_sources, open_data
+from fire_train.data.loading import Cropping
 from fire_train.degradations import build_degradation
 from fire_train.errors import FireTrainError
 from fire_train.images.files import NamedImage, central_crop
 from fire_train.images.hashes import added
 from fire_train.networks.acceleration import accelerate
+from fire_train.networks.memory import fit_micro_batch
 from fire_train.prior import Prior
+from fire_train.rng import Rng
 from fire_train.runtime.cluster import Cluster, join_cluster
 from fire_train.runtime.out_folder import claim, set_aside, write_config
 from fire_train.runtime.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.closing import close_run, kept_prior
 from fire_train.training.history import History
-from fire_train.training.memory import fit_micro_batch
 from fire_train.training.module import PriorTraining
 from fire_train.training.start import choose_trained_layers, starting_prior
 from fire_train.training.supervisor import Supervisor
@@ -62,7 +66,7 @@ def train(config: TrainConfig) -> Path:
         if done < config.steps:
             _fit(prior, config, data, held_out, saved, cluster, tracker)
         if first:
-            close_run(kept_prior(prior, config), config, held_out, cluster.device)
+            close_run(kept_prior(prior, config), config, held_out, data.validation_sketches, cluster.device)
             tracker.log_bundle(out / BUNDLE)
     return out / BUNDLE
 
@@ -106,18 +110,19 @@ def _fit(
     share = range(*(config.batch_size * rank // cluster.size for rank in (cluster.rank, cluster.rank + 1)))
     choose_trained_layers(prior, config)
     prior.place(device, config.precision)
-    micro_batch = config.micro_batch or fit_micro_batch(prior, config.patch_size, device, cluster.per_node)
+    optimizer_state = read_tensors(config.out / folder.CHECKPOINT, optimizer=True) if state else None
+    module = PriorTraining(prior, config, data.to_float, share, steps.start, optimizer_state).to(device)
+    del optimizer_state
+    micro_batch = config.micro_batch or _fitting_micro_batch(module, cluster)
     if state and not config.micro_batch and not on_gpu:  # the same sums in the same order, for the same bits
         micro_batch = min(micro_batch, state.micro_batch)
-    optimizer_state = read_tensors(config.out / folder.CHECKPOINT, optimizer=True) if state else None
-    module = PriorTraining(
-        prior, config, data.to_float, share, min(micro_batch, config.batch_size), steps.start, optimizer_state
-    )
-    del optimizer_state
+    module.micro_batch = min(micro_batch, config.batch_size)
     _announce(module, cluster)
-    accelerate(prior.restorer.network, device, calls=len(steps) * module.passes, training=True)
+    if not config.unrolls:  # the fast paths hold one call's activations, and a solve makes several calls
+        accelerate(prior.restorer.network, device, calls=len(steps) * module.passes, training=True)
     workers = config.workers if config.workers is not None else 2 * (on_gpu or not data.exact)
-    loader = data.loader(config.seed, steps, config.batch_size, share, workers, pin_memory=on_gpu)
+    croppings = {phase.steps: Cropping(phase.patch_size, **dict(config.augment)) for phase in config.phases()}
+    loader = data.loader(config.seed, steps, config.batch_size, share, workers, on_gpu, croppings)
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -130,7 +135,7 @@ def _fit(
             **cluster.lightning_options(
                 DDPStrategy,
                 broadcast_buffers=False,
-                find_unused_parameters=config.network.name not in ("restormer", "lama", "unet"),
+                find_unused_parameters=config.unrolls or config.network.name not in ("restormer", "lama", "unet"),
             ),
             callbacks=[supervisor],
             max_epochs=1,
@@ -143,8 +148,22 @@ def _fit(
         # Lightning would wait for the device at each step to ask about SIGTERM, which the supervisor handles.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         trainer.fit(module, loader)
+    prior.stored = module.prior.stored
     if first:
         supervisor.raise_unless_finished()
+
+
+def _fitting_micro_batch(module: PriorTraining, cluster: Cluster) -> int:
+    """For the hungriest part of the run."""
+    networks, device = [module.trainee.restorer.network], cluster.device
+
+    def forward(phase: Phase, count: int, side: int) -> None:
+        module.error(torch.full((count, 3, side, side), 0.5, device=device), Rng.of(0, [0] * count, device), phase)
+
+    return min(
+        fit_micro_batch(networks, partial(forward, phase), phase.patch_size, device, cluster.per_node)
+        for phase in module.config.phases()
+    )
 
 
 def _announce(module: PriorTraining, cluster: Cluster) -> None:

@@ -6,14 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, distributed
 
+from fire_train.cells import Cell, cells_of
 from fire_train.config.problems import ProblemOptions
-from fire_train.evaluation.cases import Case, measure, plans_for
-from fire_train.evaluation.metrics import HIGHEST_PSNR, psnr, ssim
+from fire_train.evaluation.cases import Case, plans_for
+from fire_train.evaluation.metrics import HIGHEST_PSNR, Protocol, psnr, ssim
+from fire_train.evaluation.scoring import Scorer, mean_psnr
 from fire_train.images.files import NamedImage, central_crop
 from fire_train.images.tensors import to_batch
+from fire_train.methods import Method
 from fire_train.prior import Prior
 from fire_train.rng import Rng
-from fire_train.solvers.methods import Method
 
 DRAWS = 4
 SCORES = ("val_psnr", "val_ssim", "val_input_psnr")
@@ -46,6 +48,11 @@ def validate(
     return dict(zip(SCORES, scores.clamp(max=HIGHEST_PSNR).mean(0).tolist(), strict=True))
 
 
+def first_cells(problems: Sequence[ProblemOptions]) -> list[Cell]:
+    """A run on a folder of kernels is proved on the first of them."""
+    return [cells_of(problem)[0] for problem in problems]
+
+
 def score_as_prior(
     prior: Prior,
     images: Sequence[NamedImage],
@@ -56,15 +63,13 @@ def score_as_prior(
 ) -> float:
     """The mean PSNR of a short FiRe run on small crops, with the bundle's settings. The ranks share the runs."""
     cases = [Case.of(NamedImage(image.name, central_crop(image.pixels, FIRE_SIZE))) for image in images]
-    plans = plans_for([Method.fire("FiRe", [prior])], problems, cases)
-    runs = [(plan, case) for plan, own in plans for case in own]
+    plans = plans_for([Method.fire("FiRe", [prior])], first_cells(problems), cases)
+    runs, scorer = [(plan, case) for plan, own in plans for case in own], Scorer(Protocol(), device, brief=True)
     scores = torch.zeros(len(runs), device=device)
     for index in range(rank, len(runs), ranks):
         plan, case = runs[index]
-        short = replace(plan, settings={**plan.settings, "iterations": min(plan.iterations, FIRE_ITERATIONS)})
-        truth, problem, rng = measure([case], plan.degradation, 0, device)
-        result = short.result(short.last_step(problem, rng))[..., : truth.shape[-2], : truth.shape[-1]]
-        scores[index] = psnr(result.clamp(0, 1), truth)[0].nan_to_num(0)
+        short = replace(plan, settings=[plan.settings[0].changed(iterations=min(plan.iterations, FIRE_ITERATIONS))])
+        scores[index] = mean_psnr(row for row, _ in scorer.score(short, [case], 0))
     if ranks > 1:
         distributed.all_reduce(scores)
-    return scores.clamp(max=HIGHEST_PSNR).mean().item()
+    return scores.mean().item()

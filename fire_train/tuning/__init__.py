@@ -1,1 +1,1 @@
-"""Searching for a solver's settings on validation images."""
+"""Finding a solver's settings on validation images: a search for a start, then gradient descent from it."""

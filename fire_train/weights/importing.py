@@ -9,10 +9,10 @@ from fire_train.config.degradations import check_pair
 from fire_train.config.fields import Options
 from fire_train.config.files import PairingOptions
 from fire_train.config.layers import overlay
-from fire_train.config.manifest import Provenance, is_bundle, read_manifest
+from fire_train.config.manifest import Provenance, is_bundle, read_manifest, shipped_bundles
 from fire_train.config.networks import AnyNetwork
 from fire_train.config.recipes import published_pairing
-from fire_train.config.solvers import fitted
+from fire_train.config.settings import from_recipe
 from fire_train.degradations import build_degradation
 from fire_train.errors import FireTrainError
 from fire_train.networks.restorer import detect_network, loaded_restorer
@@ -32,11 +32,11 @@ class _Network(Options):
 
 def read_any_weights(path: Path) -> tuple[Mapping[str, Tensor], Provenance]:
     """The tensors of a weights file or bundle, and what a prior that starts from them should say of them."""
-    origin = {"starting_weights": "".join(filter(str.isprintable, path.name))}
     if is_bundle(path):
         inherited = read_manifest(path).provenance.model_dump(include={"licence", "trained_on", "tuned_on"})
-        return read_tensors(path), Provenance.check({**origin, **inherited})
-    return read_weights(path), Provenance.check(origin)
+        name = path.stem if path in shipped_bundles().values() else "another bundle"
+        return read_tensors(path), Provenance.check({"starting_weights": name, **inherited})
+    return read_weights(path), Provenance.check({"starting_weights": "a weights file"})
 
 
 def import_prior(path: Path, pairing: PairingOptions) -> Prior:
@@ -50,7 +50,7 @@ def import_prior(path: Path, pairing: PairingOptions) -> Prior:
     provenance = Provenance.check({**origin.plain(), "licence": pairing.licence or origin.licence})
     restorer, degradation = loaded_restorer(network, tensors, str(path)), build_degradation(pairing.degradation)
     return (
-        Prior(restorer, degradation, fitted(pairing.solvers, pairing.degradation), provenance)
+        Prior(restorer, degradation, from_recipe(pairing.solvers, pairing.degradation), provenance)
         .requires_grad_(False)
         .eval()
     )

@@ -14,7 +14,7 @@ def test_every_plane_of_a_stack_is_trained_on(tmp_path, opened, draw, limit):
     assert set(draw(opened(tmp_path / "a.tif", cache_limit_gb=limit), range(12)).unique().tolist()) == set(range(6))
 
 
-@pytest.mark.parametrize("limit", [0])
+@pytest.mark.parametrize("limit", [None, 0])
 def test_resized_copies_never_straddle_training_and_validation(tmp_path, opened, draw, limit):
     """A picture's blue is its number."""
     for number in range(10):

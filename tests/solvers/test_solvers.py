@@ -3,6 +3,8 @@
 import deepinv
 import pytest
 import torch
+from fire_train.solvers.denoising import diffpir, dpir
+from fire_train.solvers.scaled import drp, sharp
 from published_forms import small_network
 from support import batch, degradation, tiny_prior
 from torch.testing import assert_close
@@ -14,9 +16,7 @@ from fire_train.physics import Convolution
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.rng import Rng, derive
-from fire_train.solvers.denoising import diffpir, dpir
 from fire_train.solvers.fire import fire_hqs
-from fire_train.solvers.scaled import drp, sharp
 
 SIZE = (6, 8)
 EYE = torch.eye(48, dtype=torch.float64)

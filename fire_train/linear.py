@@ -1,0 +1,65 @@
+"""Solving a linear system for each image of a batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Operator = Callable[[Tensor], Tensor]
+
+TOLERANCE = 1e-4  # on the residual, as a share of the first one
+MOST_ITERATIONS = 100
+
+
+def _unchanged(residual: Tensor) -> Tensor:
+    return residual
+
+
+def conjugate_gradients(
+    system: Operator, b: Tensor, x: Tensor, iterations: int, precondition: Operator = _unchanged, tolerance: float = 0
+) -> Tensor:
+    """At most `iterations` steps from `x`. Without a `tolerance`, the host never waits for the device.
+
+    Each image stops by itself. deepinv's stops with the whole batch, which would tie a result to its neighbours'.
+    """
+
+    def dot(p: Tensor, q: Tensor) -> Tensor:
+        return (p * q).sum((1, 2, 3), keepdim=True)
+
+    residual = b - system(x)
+    direction = precondition(residual)
+    size = dot(residual, direction)
+    # Below the first of these the residual is rounding, and a further step could only harm.
+    enough = torch.maximum(1e-12 * dot(b, precondition(b)), tolerance**2 * size)
+    for _ in range(iterations):
+        going = size > enough
+        if tolerance and not going.any():
+            break
+        mapped = system(direction)
+        length = going * size / torch.where(going, dot(direction, mapped), 1)
+        x, residual = x + length * direction, residual - length * mapped
+        steepest, last = precondition(residual), size
+        size = dot(residual, steepest)
+        direction = steepest + size / torch.where(going, last, 1) * going * direction
+    return x
+
+
+def solve_linear(
+    system: Operator, b: Tensor, precondition: Operator = _unchanged, tolerance: float = TOLERANCE
+) -> Tensor:
+    """The x with system(x) = b, for a symmetric, positive definite system.
+
+    Its gradient is one more solve (the implicit function theorem), so memory does not grow with the iterations.
+    """
+
+    @torch.no_grad()
+    def solve(right: Tensor) -> Tensor:
+        scale = right.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)  # a gradient's square could underflow
+        zero = torch.zeros_like(right)
+        return scale * conjugate_gradients(system, right / scale, zero, MOST_ITERATIONS, precondition, tolerance)
+
+    x = solve(b)
+    if not torch.is_grad_enabled() or not (residual := b - system(x)).requires_grad:
+        return x
+    residual.register_hook(solve)
+    return x + (residual - residual.detach())
