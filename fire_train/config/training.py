@@ -1,7 +1,6 @@
 """The keys of a training run."""
 
 from itertools import accumulate
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
@@ -16,6 +15,7 @@ from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOption
 from fire_train.config.settings import fitted
 from fire_train.config.solvers import AnySolver, SolverOptions
 from fire_train.config.unrolling import Calls, UnrollOptions
+from fire_train.runtime.addresses import anonymous
 from fire_train.weights.published import PUBLISHED
 
 NAMED_SETS = ("demo", "generated", "div2k")
@@ -188,13 +188,4 @@ class TrainConfig(MachineOptions):
 
     def shareable(self) -> dict[str, Any]:
         """For pages and dashboards that other people see: a URL or command can hold a secret, and a path a name."""
-        data = [
-            "a stream" if "://" in source or source.startswith("pipe:") else Path(source).name for source in self.data
-        ]
-        return {
-            **self.plain(),
-            "data": data,
-            "init": Path(self.init).name,
-            "out": self.out.name,
-            "degradation": self.degradation.shown(),
-        }
+        return {**anonymous(self.plain()), "degradation": self.degradation.shown()}

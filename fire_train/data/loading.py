@@ -23,6 +23,7 @@ from fire_train.errors import FireTrainError
 from fire_train.images.files import NamedImage
 from fire_train.images.levels import to_unit
 from fire_train.images.tensors import detail
+from fire_train.runtime.process import STOP_SIGNALS
 
 ORDERS = list(permutations(range(3)))
 
@@ -152,7 +153,7 @@ class _Loader(DataLoader):
 
 
 def _start_worker(dismissed: Any, _: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer hears them too, and saves before it stops
+    for number in STOP_SIGNALS:  # the trainer hears them too, and saves before it stops
         signal.signal(number, signal.SIG_IGN)
     parent_id, parent = os.getppid(), multiprocessing.parent_process()
 

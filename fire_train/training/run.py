@@ -27,6 +27,7 @@ from fire_train.runtime.out_folder import claim, set_aside, write_config
 from fire_train.runtime.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.closing import close_run, kept_prior
+from fire_train.training.duration import refuse_days_on_a_cpu
 from fire_train.training.history import History
 from fire_train.training.module import PriorTraining
 from fire_train.training.start import choose_trained_layers, starting_prior
@@ -49,7 +50,7 @@ def train(config: TrainConfig) -> Path:
         if stored:
             folder.check_same_settings(config, stored)
         saved = folder.saved_progress(config)
-        prior, data = _prepare(config, saved)
+        prior, data = _prepare(config, saved, cluster)
         done = saved.provenance.steps if saved else 0
         if done == config.steps and (out / folder.REPORT).exists():
             say(f"This run finished its {done:,} steps: see {out / folder.REPORT}. Raise steps= to go on.")
@@ -71,12 +72,14 @@ def train(config: TrainConfig) -> Path:
     return out / BUNDLE
 
 
-def _prepare(config: TrainConfig, saved: Manifest | None) -> tuple[Prior, TrainingData]:
+def _prepare(config: TrainConfig, saved: Manifest | None, cluster: Cluster) -> tuple[Prior, TrainingData]:
     degradation = build_degradation(config.degradation)
     if saved:
         prior = load_bundle(config.out / (folder.CHECKPOINT if saved.training else BUNDLE))
     else:
         prior = starting_prior(config, degradation)
+    left = config.steps - (saved.provenance.steps if saved else 0)
+    refuse_days_on_a_cpu(prior, config, cluster, left, calls=config.unroll.calls if config.unrolls else 1)
     data = open_data(
         config.data,
         patch_size=config.patch_size,
