@@ -57,6 +57,6 @@ def learnt(photos, tmp_path_factory):
     out = tmp_path_factory.mktemp("learnt")
     run(*TINY_UNET, f"data={photos}", "steps=250", "validate=false", f"out={out / 'run'}")
     prior = fire_train.load_bundle(out / "run/prior.safetensors")
-    prior.solvers = {}
+    prior.stored = []
     fire_train.save_bundle(prior, out / "learnt.safetensors")
     return out / "learnt.safetensors"
