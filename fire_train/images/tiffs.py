@@ -80,12 +80,14 @@ class Tiff(ImageFile):
         """This file with other planes, which are `factor` times as wide and high. It is not compressed."""
         big = self.tiff.is_bigtiff or self.nbytes * factor**2 > 2**31
         with tifffile.TiffWriter(path, bigtiff=big, byteorder=self.tiff.byteorder, ome=False, shaped=False) as writer:
-            pairs = zip(self.places, planes, strict=True)
-            for (_, frame), group in groupby(pairs, lambda pair: (pair[0].page.index, pair[0].frame)):
-                page, stored = self._assemble(list(group))
+            placed = zip(self.places, planes, strict=True)
+            for (_, frame), pairs in groupby(placed, lambda pair: (pair[0].page.index, pair[0].frame)):
+                page, first = (group := list(pairs))[0][0].page, group[0][1].pixels
+                # Otherwise the page becomes plain RGB, as a palette or a Bayer mosaic does.
+                alike = self._is_direct(page) and (first.shape[2] == 1 or page.samplesperpixel > 1)
                 # ImageJ and tifffile read a stack of their own in one piece, whatever its later pages say.
                 joined = self.tiff.is_imagej or (self.tiff.is_shaped and bool(frame or not page.description))
-                writer.write(stored, contiguous=joined, **self._options(page, factor))
+                writer.write(self._assemble(group, alike), contiguous=joined, **self._options(page, factor, alike))
 
     def _check_end(self) -> None:
         """tifffile takes a page that lies past the end of the file for the last."""
@@ -141,38 +143,42 @@ class Tiff(ImageFile):
     def _negative(self, page: TiffPage, pixels: np.ndarray) -> np.ndarray:
         return ~pixels if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u" else pixels
 
-    def _assemble(self, pairs: list[tuple[_Place, Plane]]) -> tuple[TiffPage, np.ndarray]:
+    def _assemble(self, pairs: list[tuple[_Place, Plane]], alike: bool) -> np.ndarray:
         page, first = pairs[0][0].page, pairs[0][1].pixels
-        direct = self._is_direct(page)
         dtype = np.dtype(page.dtype) if first.dtype.kind == "f" else first.dtype
-        stored = np.empty((page.imagedepth, *first.shape[:2], page.samplesperpixel if direct else 3), dtype)
-        for place, plane in pairs:
-            stored[place.depth, ..., place.samples] = as_type(self._negative(page, plane.pixels), dtype)
-            if place.alpha is not None and plane.alpha is not None:
-                stored[place.depth, ..., place.alpha] = as_type(plane.alpha, dtype)
+        stored = np.empty((page.imagedepth, *first.shape[:2], page.samplesperpixel if alike else 3), dtype)
+        for place, (pixels, alpha) in pairs:
+            if not alike:
+                stored[place.depth] = as_type(pixels, dtype)
+                continue
+            if stored[..., place.samples].shape[3] != pixels.shape[2]:
+                raise BadImage("its channels share one page, so none can become a colour image")
+            stored[place.depth, ..., place.samples] = as_type(self._negative(page, pixels), dtype)
+            if place.alpha is not None and alpha is not None:
+                stored[place.depth, ..., place.alpha] = as_type(alpha, dtype)
         stored = stored if page.imagedepth > 1 else stored[0]
         if stored.shape[-1] == 1:
-            return page, stored[..., 0]
-        return page, np.moveaxis(stored, -1, 0) if direct and page.shaped[0] > 1 else stored
+            return stored[..., 0]
+        return np.moveaxis(stored, -1, 0) if alike and page.shaped[0] > 1 else stored
 
     def _profile(self, page: TiffPage) -> bytes | None:
         return page.iccprofile if page.photometric not in (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB) else None
 
-    def _options(self, page: TiffPage, factor: int) -> dict[str, Any]:
-        direct, turned = self._is_direct(page), page.tags.valueof(ORIENTATION, 1) > 4
+    def _options(self, page: TiffPage, factor: int, alike: bool) -> dict[str, Any]:
+        turned = page.tags.valueof(ORIENTATION, 1) > 4
         codes = KEPT_TAGS + MAP_TAGS * (factor == 1)
         options: dict[str, Any] = {
-            "photometric": page.photometric if direct else "rgb",
+            "photometric": page.photometric if alike else "rgb",
             "volumetric": page.imagedepth > 1,
-            "description": _description(page, factor, same_layout=direct and not turned) or None,
+            "description": _description(page, factor, same_layout=alike and not turned) or None,
             "software": page.software or False,
             "iccprofile": self._profile(page),
             "extratags": [(*tag.astuple()[:4], self.tiff.is_imagej) for tag in page.tags if tag.code in codes],
             "metadata": None,
         }
-        if direct:
+        if alike:
             options["colormap"] = page.colormap
-        if direct and page.samplesperpixel > 1:
+        if alike and page.samplesperpixel > 1:
             options |= {"planarconfig": page.planarconfig, "extrasamples": page.extrasamples or None}
         if (across := page.tags.valueof("XResolution")) and (down := page.tags.valueof("YResolution")):
             resolution = [factor * count / max(length, 1) for count, length in (across, down)]
@@ -183,6 +189,8 @@ class Tiff(ImageFile):
 def _description(page: TiffPage, factor: int, same_layout: bool) -> bytes:
     """With the new size, where OME or tifffile has noted the old one."""
     text = page.description
+    if not same_layout and (page.is_ome or page.is_shaped or page.is_imagej):
+        return b""
     if page.is_ome and factor > 1:
         text = re.sub(r'(?<=\sSize[XY]=")\d+', lambda size: str(int(size[0]) * factor), text)
         text = re.sub(r'(?<=\sPhysicalSize[XY]=")[^"]+', lambda size: str(float(size[0]) / factor), text)
@@ -192,7 +200,7 @@ def _description(page: TiffPage, factor: int, same_layout: bool) -> bytes:
         shape = notes["shape"]
         sides = [page.imagelength, page.imagewidth]
         at = max((n for n in range(len(shape)) if shape[n : n + 2] == sides), default=None)
-        if at is None or not same_layout:
+        if at is None:
             return b""
         shape[at : at + 2] = [factor * side for side in sides]
         text = json.dumps(notes)

@@ -1,57 +1,120 @@
-"""How noisy a measurement is."""
+"""The noise that a picture shows by itself, in the cosines of small blocks (Ponomarenko et al. 2007).
 
-from pathlib import Path
+Some cosines choose the flattest blocks, and others measure the noise there. For noise the two are independent, so the
+choice does not bias the measure.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 from scipy.fft import dctn
 
-from fire_train.problem import noise_in_rgb
-
 SIDES = (8, 4, 2)
-LEAST_BLOCKS, MOST_BLOCKS = 64, 200_000
+LEAST_BLOCKS, MOST_BLOCKS = 64, 50_000
 FLATTEST_SHARE = 0.15
 MEDIAN_OF_NORMAL = 0.6745  # of its absolute value
-JPEG_NOISE = 0.0025  # over the root of the mean quantisation step: the best value on blurred BSDS500 photos
+EVEN = 0.85  # noise is as strong in the flattest blocks as in the next, and texture is not
+ROUNDING = 0.002  # what 8 bits leave is no evidence of noise in the colour
+LEAST_RISE = 2.5  # of the variance from dark to bright, for photon noise
+BRIGHTNESS_BINS = 10
 
 
-def estimate_noise(pixels: np.ndarray, observed: np.ndarray | None = None) -> float | None:
-    """The standard deviation of white noise in H x W x C pixels in [0, 1], or None if there are too few of them.
+class Noise(NamedTuple):
+    white: float
+    """The standard deviation in the finest detail."""
+    correlated: float
+    """That of the white noise which is as strong in coarser detail. It is never less than `white`."""
 
-    It is read from the finest cosines of the blocks whose coarse ones are emptiest (Ponomarenko et al. 2007).
-    The two are independent for noise, so that choice does not bias it. Masks with few whole blocks take small ones.
-    """
-    pixels = pixels if observed is None else np.where(observed[..., None], pixels, np.nan)
-    for side in SIDES:
-        blocks = _blocks(pixels, side)
-        blocks = blocks[~np.isnan(blocks).any((1, 2))]
-        if len(blocks) >= (LEAST_BLOCKS if side > SIDES[-1] else 4):
-            break
-    else:
+
+class Photons(NamedTuple):
+    """A value v has the variance `gain` v + `base`. A camera's offset makes `base` negative."""
+
+    gain: float
+    base: float
+
+
+def estimate_noise(pixels: np.ndarray) -> Noise | None:
+    """For H x W x C pixels, which are NaN where unseen. None if there are too few of them."""
+    if (blocks := _whole_blocks(pixels)) is None:
         return None
     # Clipping and drawn-in areas hide the noise.
-    honest = (blocks.min((1, 2)) > 0) & (blocks.max((1, 2)) < 1) & (np.ptp(blocks, axis=(1, 2)) > 0)
-    cosines = dctn(blocks[honest] if honest.sum() >= LEAST_BLOCKS else blocks, axes=(1, 2), norm="ortho")
+    lowest, highest = blocks.min((2, 3)), blocks.max((2, 3))
+    honest = ((lowest > lowest.min()) & (highest < highest.max()) & (highest > lowest)).all(1)
+    cosines = dctn(blocks[honest] if honest.sum() >= LEAST_BLOCKS else blocks, axes=(1, 2, 3), norm="ortho")
+    brightness = _noise_of(cosines[:, 0])
+    if pixels.shape[2] == 1:
+        return brightness
+    # Texture is nearly all in the brightness, and noise that differs between the channels is as strong in the colour.
+    colour = _noise_of(cosines[:, 1:].reshape(-1, *cosines.shape[2:]))
+    own = colour.white > 0.7 * colour.correlated and colour.white > max(0.1 * brightness.white, ROUNDING)
+    white = colour.white if own else max(colour.white, brightness.white / np.sqrt(3))
+    return Noise(white, white if own else max(white, colour.correlated, brightness.correlated))
+
+
+def _noise_of(cosines: np.ndarray) -> Noise:
+    side = cosines.shape[1]
     frequency = np.add(*np.indices((side, side)))
-    coarse, fine = cosines[:, (frequency > 0) & (frequency < side)], cosines[:, frequency >= side + side // 4]
-    flattest = np.argsort(np.square(coarse).sum(1))[: max(LEAST_BLOCKS, int(FLATTEST_SHARE * len(coarse)))]
-    return float(np.median(np.abs(fine[flattest])) / MEDIAN_OF_NORMAL)
+    coarse, fine = (frequency > 0) & (frequency < side), frequency >= side + side // 4
+    white = _spread(cosines[_flattest(cosines[:, coarse], FLATTEST_SHARE)][:, fine])
+    if side < SIDES[0] or len(cosines) < 4 * LEAST_BLOCKS:
+        return Noise(white, white)
+
+    middle = frequency == 3
+    ranked = cosines[_flattest(cosines[:, coarse & ~middle], 1)]
+    tenth = max(LEAST_BLOCKS, len(ranked) // 10)
+    flat, next_flat, usual = ranked[:tenth], ranked[tenth : 3 * tenth], ranked[len(ranked) // 3 : -len(ranked) // 3]
+    (middle_0, middle_1), (fine_0, fine_1) = (
+        [_spread(group[:, band]) ** 2 for group in (flat, usual)] for band in (middle, fine)
+    )
+    if np.sqrt(middle_0) > EVEN * _spread(next_flat[:, middle]):
+        return Noise(white, max(white, np.sqrt(middle_0)))
+    # Texture adds to both bands in proportion, so follow that line down to where they are equal, as for white noise.
+    share = np.clip(0.8 * (fine_1 - fine_0) / max(middle_1 - middle_0, 1e-30), 0, 0.5)
+    white = np.sqrt(np.clip((fine_0 - share * middle_0) / (1 - share), 0.1 * white**2, white**2))
+    return Noise(white, white)
 
 
-def compression_noise(path: Path, gray: bool) -> float:
-    """JPEG wipes out the fine noise that `estimate_noise` reads, and leaves errors of its own in the detail."""
-    if path.suffix.lower() not in (".jpg", ".jpeg", ".jfif"):
-        return 0.0
-    with Image.open(path) as image:
-        steps = getattr(image, "quantization", {}).get(0, [0])
-    return JPEG_NOISE * float(np.sqrt(np.mean(steps))) / noise_in_rgb(1, gray)
+def estimate_photons(pixels: np.ndarray) -> Photons | None:
+    """None unless the noise is white, and its variance rises clearly and in proportion to the brightness."""
+    blocks = _whole_blocks(pixels)
+    if blocks is None or blocks.shape[2] < SIDES[0]:
+        return None
+    blocks = blocks.reshape(-1, *blocks.shape[2:])
+    highest = blocks.max((1, 2))
+    blocks = blocks[(highest < highest.max()) & (highest > blocks.min((1, 2)))]
+    if len(blocks) < 4 * LEAST_BLOCKS:
+        return None
+    brightness, power = blocks.mean((1, 2)), dctn(blocks, axes=(1, 2), norm="ortho") ** 2
+    frequency = np.add(*np.indices(blocks.shape[1:]))
+    detail, fine, finest = (
+        power[:, (low <= frequency) & (frequency < high)].mean(1) for low, high in ((1, 8), (8, 11), (11, 15))
+    )
+    ranks = len(blocks) * (1 - np.linspace(1, 0.2, BRIGHTNESS_BINS, endpoint=False)[1:] ** 2)  # the bright are few
+    bins = [each[detail[each] <= np.median(detail[each])] for each in np.split(brightness.argsort(), ranks.astype(int))]
+    means, fine, finest = (np.array([values[each].mean() for each in bins]) for values in (brightness, fine, finest))
+    variances = (fine + finest) / 2
+    if finest.min() <= 0 or variances[-2:].min() < LEAST_RISE * variances[0] or np.median(fine / finest) > 1.25:
+        return None
+    gain, base = np.polyfit(means, variances, 1, w=1 / variances)
+    return Photons(gain, base) if np.median(np.abs((gain * means + base) / variances - 1)) < 0.12 else None
 
 
-def _blocks(pixels: np.ndarray, side: int) -> np.ndarray:
-    """(count, side, side), spread over the image and its channels. They lie across JPEG's blocks, not on them."""
-    pixels = pixels[side // 2 :, side // 2 :]
-    if min(pixels.shape[:2]) < side:
-        return np.empty((0, side, side))
-    step = side * max(1, int(np.sqrt(pixels.size / side**2 / MOST_BLOCKS)))
-    windows = np.lib.stride_tricks.sliding_window_view(pixels, (side, side), axis=(0, 1))
-    return windows[::step, ::step].reshape(-1, side, side)
+def _whole_blocks(pixels: np.ndarray) -> np.ndarray | None:
+    """(count, C, side, side), spread over the image. Masks with few whole blocks take small ones."""
+    for side in SIDES:
+        if min(pixels.shape[:2]) >= side:
+            step = max(side // 3, int(np.sqrt(pixels.size / MOST_BLOCKS))) | 1  # odd, so as not to follow JPEG's grid
+            windows = np.lib.stride_tricks.sliding_window_view(pixels, (side, side), axis=(0, 1))
+            blocks = windows[::step, ::step].reshape(-1, pixels.shape[2], side, side)
+            blocks = blocks[~np.isnan(blocks).any((1, 2, 3))]
+            if len(blocks) >= (LEAST_BLOCKS if side > SIDES[-1] else 4):
+                return blocks
+    return None
+
+
+def _flattest(cosines: np.ndarray, share: float) -> np.ndarray:
+    return np.argsort(np.square(cosines).sum(1))[: max(LEAST_BLOCKS, int(share * len(cosines)))]
+
+
+def _spread(cosines: np.ndarray) -> float:
+    return float(np.median(np.abs(cosines)) / MEDIAN_OF_NORMAL)

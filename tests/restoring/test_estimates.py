@@ -1,31 +1,154 @@
+import io
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import batch, picture
+from PIL import Image
+from scipy import ndimage
+from support import ROOT, batch, picture
 
+from fire_train.images.files import read_image
 from fire_train.restoring import borders
-from fire_train.restoring.noise import estimate_noise
+from fire_train.restoring.compression import compression_error
+from fire_train.restoring.contradiction import borne_out
+from fire_train.restoring.frames import scene_of
+from fire_train.restoring.noise import estimate_noise, estimate_photons
+from fire_train.restoring.scale import Scale
+from fire_train.restoring.spectrum import Spectrum
+
+SHAKE = np.zeros((11, 11))
+SHAKE[1, 1:7], SHAKE[2:9, 7], SHAKE[9, 8:10] = np.linspace(3, 1, 6), 0.7, 1.5
+SHAKE /= SHAKE.sum()
+
+
+def gaussian(sigma):
+    return ndimage.gaussian_filter(np.pad([[1.0]], 12), sigma)
+
+
+def photo(name="astronaut", kernel=None):
+    scene = read_image(ROOT / f"data/photos/{name}.png")[:232, :232]
+    return (scene if kernel is None else ndimage.convolve(scene, kernel[..., None]))[20:-20, 20:-20]
+
+
+def noisy(pixels, sigma, grain=0):
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal(pixels.shape), (grain, grain, 0))
+    return pixels + sigma * noise / noise.std()
+
+
+def eight_bits(pixels, quality=None):
+    image, file = Image.fromarray(np.rint(255 * pixels.clip(0, 1)).astype(np.uint8)), io.BytesIO()
+    image.save(file, "JPEG" if quality else "PNG", quality=quality)
+    return np.asarray(Image.open(file))
 
 
 @pytest.mark.parametrize("sigma", [0.003, 0.01, 0.05])
-@pytest.mark.parametrize("form", ["plain", "saturated", "letterboxed", "masked"])
+@pytest.mark.parametrize("form", ["plain", "gray", "saturated", "letterboxed", "masked"])
 def test_the_noise_is_found(sigma, form):
-    rng = np.random.default_rng(0)
-    pixels, observed = picture(0, 160, 160) + sigma * rng.standard_normal((160, 160, 3)), None
+    pixels = noisy(picture(0, 160, 160)[..., : 1 if form == "gray" else 3], sigma)
     if form == "saturated":
         pixels[:100] += 0.6
     if form == "letterboxed":
         pixels[:100] = 0.1
     if form == "masked":
-        observed = rng.random((160, 160)) > 0.4
-        pixels *= observed[..., None]
-    assert estimate_noise(pixels.clip(0, 1), observed) == pytest.approx(sigma, rel=0.2, abs=0.003 * (form == "masked"))
+        pixels[np.random.default_rng(1).random((160, 160)) < 0.4] = np.nan
+    assert estimate_noise(pixels.clip(0, 1)).white == pytest.approx(sigma, rel=0.2, abs=0.003 * (form == "masked"))
+
+
+def test_texture_all_over_is_no_noise():
+    assert estimate_noise(noisy(photo("gravel"), 0.005)) == pytest.approx((0.005, 0.005), rel=0.2)
+
+
+def test_correlated_noise_is_found_though_it_has_no_fine_detail():
+    white, correlated = estimate_noise(noisy(photo(), 0.02, grain=0.8))
+    assert white < 0.01
+    assert 0.025 < correlated < 0.05
 
 
 def test_too_few_pixels_give_no_estimate():
-    assert estimate_noise(picture(0, 3, 2)) is None
+    assert estimate_noise(picture(0, 3, 1)) is None
+
+
+@pytest.mark.parametrize(("gain", "offset", "photons"), [(1, 0, 20), (2.5, 100, 500)])
+def test_photon_noise_gives_the_cameras_gain(gain, offset, photons):
+    blurred = photo(kernel=gaussian(1.5))
+    found = estimate_photons(gain * np.random.default_rng(0).poisson(photons * blurred) + offset + 0.0)
+    assert found.gain == pytest.approx(gain, rel=0.15)
+    assert -found.base / found.gain == pytest.approx(offset, abs=0.03 * gain * photons)
+
+
+@pytest.mark.parametrize("name", ["astronaut", "cat", "stream"])
+@pytest.mark.parametrize("sigma", [0, 0.02])
+def test_neither_texture_nor_clipped_noise_is_photon_noise(name, sigma):
+    assert estimate_photons(eight_bits(noisy(photo(name), sigma))) is None
+
+
+@pytest.mark.parametrize("quality", [30, 75])
+def test_a_jpeg_is_found_after_cropping_and_turning(quality):
+    clean = eight_bits(photo(kernel=gaussian(0.8)))
+    coded = eight_bits(clean / 255, quality)
+    error = np.std((coded - clean.astype(float)) @ [0.299, 0.587, 0.114])
+    assert compression_error(np.rot90(coded[3:, 5:])) == pytest.approx(error, rel=0.4)
+    assert compression_error(clean) == 0
+
+
+@pytest.mark.parametrize("kernel", [SHAKE, gaussian(1.5)])
+@pytest.mark.parametrize("sigma", [0.002, 0.02])
+def test_an_exact_kernel_leaves_only_the_noise(kernel, sigma):
+    spectrum = Spectrum(noisy(photo(kernel=kernel), sigma), len(kernel))
+    assert (fit := spectrum.fit(kernel)).level == pytest.approx(sigma, rel=0.2)
+    assert borne_out(spectrum, kernel, fit, sigma).doubt is None
+
+
+def test_a_kernels_own_error_counts_as_noise():
+    spectrum = Spectrum(noisy(photo(kernel=SHAKE), 0.001), 11)
+    measured = SHAKE + np.random.default_rng(0).normal(0, 0.01, SHAKE.shape)
+    assert spectrum.fit(measured / measured.sum()).level > 0.003
+
+
+@pytest.mark.parametrize(
+    ("true", "given", "said"),
+    [
+        (SHAKE, SHAKE[::-1, ::-1], "180 degrees"),
+        (SHAKE, SHAKE[::-1], "top to bottom"),
+        (SHAKE, SHAKE[:, ::-1], "left to right"),
+        (SHAKE, SHAKE.T, "transposed"),
+        (SHAKE, np.rot90(SHAKE), "quarter to the right"),
+        (gaussian(1.5), gaussian(3), "as wide"),
+        (None, SHAKE, "does not show"),
+        (None, gaussian(2), "does not show"),
+    ],
+)
+def test_a_picture_tells_the_blur_that_it_has(true, given, said):
+    spectrum = Spectrum(noisy(photo(kernel=true), 0.004), len(given))
+    kernel, _, doubt = borne_out(spectrum, given, spectrum.fit(given), 0.004)
+    assert said in doubt
+    assert kernel is None if true is None else np.abs(np.fft.fft2(kernel - true)).max() < 0.15
+
+
+@pytest.mark.parametrize("colour", [0, 1])
+@pytest.mark.parametrize("quality", [None, 85])
+def test_bars_and_frames_are_found(colour, quality):
+    scene = 0.1 + 0.8 * noisy(photo(kernel=SHAKE), 0.005)
+    framed = np.pad(scene, ((12, 13), (0, 5), (0, 0)), constant_values=colour)
+    assert scene_of(eight_bits(framed, quality) / 255) == np.s_[12:204, 0:192]
+    assert scene_of(np.pad(framed, ((2, 2), (2, 2), (0, 0)), constant_values=1 - colour)) == np.s_[14:206, 2:194]
+
+
+def test_a_plain_sky_is_no_bar():
+    scene = photo()
+    scene[:60] = 0.9
+    assert scene_of(noisy(ndimage.gaussian_filter(scene, (1.5, 1.5, 0)), 0.002)) == np.s_[0:192, 0:192]
+
+
+@pytest.mark.parametrize(("black", "span"), [(0, 1e-4), (0, 800), (1000, 50), (-1000, 3000)])
+def test_any_range_is_brought_to_the_priors_and_back(black, span):
+    stored = black + span * photo()
+    unit = (scale := Scale.of(stored, 1)).to_prior(stored)
+    assert -0.05 < unit.min() < 0.1
+    assert 0.85 < unit.max() < 1
+    np.testing.assert_allclose(scale.to_stored(unit), stored, atol=1e-5 * span)
 
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 3))

@@ -6,14 +6,38 @@ from PIL import Image
 from scipy import ndimage
 from scipy.io import savemat
 from skimage.metrics import peak_signal_noise_ratio
-from support import finish, picture, refusal, run, start
+from support import ROOT, finish, picture, refusal, run, start
 
 import fire_train
 from fire_train.images.files import read_image, read_pixels, write_image
+from fire_train.restoring.targets import holding
 
 KERNEL = np.array(
     [[4, 0, 0, 0, 0, 0, 0, 0], [0, 3, 2, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 2, 2, 3]]
 )
+PLUGIN = """
+import torch
+from fire_train.config.degradations import DegradationOptions
+from fire_train.degradations import Degradation
+from fire_train.physics import Physics
+from fire_train.registry import DEGRADATIONS
+
+class Options(DegradationOptions):
+    name: str = "shading"
+    least: float = 0.9
+
+class Dimming(Physics):
+    def __init__(self, gain):
+        self.gain = gain
+    def A(self, x):
+        return self.gain * x
+    A_adjoint = A
+
+@DEGRADATIONS.register(Options)
+class Shading(Degradation):
+    def operator(self, x, rng):
+        return Dimming(torch.linspace(self.options.least, 1, x.shape[-1]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +103,14 @@ def test_every_form_of_a_kernel_gives_the_same_image(words, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "white", "keys"),
-    [(np.uint8, 255, []), (np.uint16, 65535, []), (np.uint16, 4095, ["white_level=4095"]), (np.float32, 1, [])],
+    [
+        (np.uint8, 255, []),
+        (np.uint16, 4095, ["white_level=4095"]),
+        (np.uint16, 800, []),
+        (np.int16, 3000, []),
+        (np.float32, 1, []),
+        (np.float32, 1e-3, []),
+    ],
 )
 @pytest.mark.parametrize("gray", [True, False])
 def test_depth_scale_and_gray_are_kept(kind, white, keys, gray, words, tmp_path):
@@ -161,6 +192,7 @@ def test_mistakes_are_refused_before_any_work(words, tmp_path, capsys):
     (tmp_path / "link.png").symlink_to(source)
     np.save(tmp_path / "stack.npy", np.ones((2, 3, 3)))
     tifffile.imwrite(tmp_path / "stack.tif", np.ones((2, 16, 16), np.uint8))
+    tifffile.imwrite(tmp_path / "dark.tif", (4095 * picture(0)[..., 0]).astype(np.uint16))
     write_image(tmp_path / "mask.png", np.eye(5))
     for arguments, said in [
         ([source, *words, f"out={source}"], "never overwritten"),
@@ -169,7 +201,12 @@ def test_mistakes_are_refused_before_any_work(words, tmp_path, capsys):
         ([source.parent, *words, f"out={source.parent}"], "out is inside"),
         ([source, *words, f"out={tmp_path / 'b.jpg'}"], "at 16 bits"),
         ([source, *words, f"problem.kernel={tmp_path / 'stack.npy'}"], "holds 2 kernels"),
-        ([tmp_path / "stack.tif", *words], "a stack of 2"),
+        ([tmp_path / "stack.tif", *words, f"out={tmp_path / 'b.png'}"], "with 2 planes"),
+        ([source, words[0], "problem=mri"], "fire_train.solve"),
+        ([source, words[0], "problem=pixel_mask"], "drawn at random"),
+        ([source, words[0], "problem=demosaic"], "no mosaic"),
+        ([source, words[0], "problem=denoise", "problem.holes=white"], "belongs to problem.mask"),
+        ([tmp_path / "dark.tif", *words, "problem.noise=0.01"], "white_level=4095"),
         ([tmp_path / "absent.png", *words], "no file or folder"),
         ([source, words[0], "problem=motion_blur"], "add problem.kernel="),
         ([source, words[0], "problem=gaussian_blur"], "add problem.sigma="),
@@ -179,6 +216,135 @@ def test_mistakes_are_refused_before_any_work(words, tmp_path, capsys):
     ]:
         assert said in refusal(capsys, "restore", *arguments)
     assert [path.name for path in source.parent.iterdir()] == ["a.png"]
+
+
+def test_a_stack_comes_back_with_its_axes_and_pixel_size(words, tmp_path):
+    truth, blurred = (np.moveaxis(image, 2, 0) * [[[60000]], [[900]], [[0]]] for image in photographed())
+    options = {"imagej": True, "resolution": (9.25, 9.25), "metadata": {"axes": "CYX", "unit": "um"}}
+    tifffile.imwrite(tmp_path / "a.tif", blurred.round().astype(np.uint16), **options)
+    run("restore", tmp_path / "a.tif", *words)
+    with tifffile.TiffFile(tmp_path / "a-restored.tif") as file:
+        assert (file.series[0].axes, file.pages[0].resolution[0], file.imagej_metadata["unit"]) == ("CYX", 9.25, "um")
+        before, after = (np.std(image - truth, (1, 2)) for image in (blurred, file.asarray()))
+    assert (after <= 0.6 * before).all()
+
+
+def test_bars_and_erased_parts_stay_and_do_not_ring(words, tmp_path):
+    truth, blurred = photographed()
+    layers = np.dstack([blurred, np.ones(blurred.shape[:2])])
+    layers[20:30, 20:40] = 0
+    stored = np.pad(np.rint(255 * layers).astype(np.uint8), ((6, 6), (0, 0), (0, 0)), constant_values=255)
+    Image.fromarray(stored).save(tmp_path / "a.png")
+    run("restore", tmp_path / "a.png", *words)
+    restored, shown = np.asarray(Image.open(tmp_path / "a-restored.png")), layers[..., 3] > 0
+    assert np.array_equal(restored[..., 3], stored[..., 3])
+    assert (restored[:6].min(), restored[26:36, 20:40].max()) == (255, 0)
+    assert psnr(restored[6:-6, :, :3] / 255, truth, shown) > psnr(blurred, truth, shown) + 5
+
+
+def test_an_off_centre_kernel_does_not_move_the_picture_unless_it_is_trusted(words, tmp_path):
+    truth, blurred = photographed()
+    write_image(tmp_path / "a.png", blurred)
+    np.save(tmp_path / "off.npy", np.pad(np.pad(KERNEL, ((0, 1), (0, 1))), ((1, 11), (9, 1))))
+    words = [*words, f"problem.kernel={tmp_path / 'off.npy'}"]
+    run("restore", tmp_path / "a.png", *words)
+    run("restore", tmp_path / "a.png", *words, "problem.trust=true", f"out={tmp_path / 'moved.png'}")
+    assert psnr(tmp_path / "a-restored.png", truth) > psnr(tmp_path / "moved.png", truth) + 5
+
+
+def test_a_sharp_picture_is_not_sharpened(words, tmp_path, capsys):
+    sharp = read_image(ROOT / "data/photos/astronaut.png")[50:178, 50:178]
+    write_image(tmp_path / "a.png", sharp)
+    run("restore", tmp_path / "a.png", words[0], "problem=gaussian_blur", "problem.sigma=2")
+    assert "contradicts the blur" in capsys.readouterr().err
+    assert psnr(tmp_path / "a-restored.png", sharp) > 33
+
+
+def test_peaks_above_white_survive_and_photon_noise_is_weighted(bundle, tmp_path, capsys):
+    truth = np.full((96, 96), 5.0)
+    truth[8::16, 8::16] = 30000
+    truth = ndimage.gaussian_filter(truth, 1) + 300 * picture(0, 96, 96)[..., 0] ** 4
+    counts = np.random.default_rng(0).poisson(ndimage.gaussian_filter(truth, 1.5)).astype(np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", counts)
+    keys = ["problem=gaussian_blur", "problem.sigma=1.5", f"white_level={counts.max()}"]
+    run("restore", tmp_path / "a.tif", f"prior={bundle}", *keys)
+    restored = tifffile.imread(tmp_path / "a-restored.tif")
+    assert "photon noise" in capsys.readouterr().err
+    assert restored.max() > 1.5 * counts.max()
+    assert restored.sum() == pytest.approx(counts.sum(), rel=0.03)
+    assert np.std(restored - truth) < 0.7 * np.std(counts - truth)
+
+
+def test_a_masks_polarity_follows_from_the_picture(bundle, tmp_path, capsys):
+    truth, chance = picture(50), np.random.default_rng(0).random((40, 48, 1))
+    words = [tmp_path / "a.png", f"prior={bundle}", "problem=inpainting", f"problem.mask={tmp_path / 'mask.png'}"]
+    for number, (lost, white, filler) in enumerate([(0.1, True, chance), (0.6, True, 0), (0.6, False, 0)]):
+        write_image(tmp_path / "a.png", np.where(chance < lost, filler, truth))
+        write_image(tmp_path / "mask.png", (chance < lost) == white)
+        run("restore", *words, f"out={tmp_path / f'{number}.png'}")
+        assert psnr(tmp_path / f"{number}.png", truth) > 26
+    write_image(tmp_path / "a.png", np.where(chance < 0.6, chance, truth))
+    assert "problem.holes=" in refusal(capsys, "restore", *words)
+    run("restore", *words, "problem.holes=black")
+    assert psnr(tmp_path / "a-restored.png", truth) > 26
+
+
+@pytest.mark.parametrize(
+    ("pattern", "form", "keys"), [("bggr", "gray", []), ("grbg", "gray", ["problem.pattern=grbg"]), ("rggb", "rgb", [])]
+)
+def test_a_mosaic_becomes_a_colour_image(pattern, form, keys, bundle, tmp_path):
+    truth, mosaic = picture(50), np.zeros((40, 48, 3))
+    for colour, (row, column) in zip(pattern, np.ndindex(2, 2), strict=True):
+        site = np.s_[row::2, column::2, "rgb".index(colour)]
+        mosaic[site] = truth[site]
+    write_image(tmp_path / "a.tif", mosaic if form == "rgb" else mosaic.sum(2), bits=16)
+    run("restore", tmp_path / "a.tif", f"prior={bundle}", "problem=demosaic", *keys)
+    assert psnr(tmp_path / "a-restored.tif", truth) > 26
+
+
+def test_denoising(bundle, tmp_path):
+    truth = picture(50, 64, 64)
+    write_image(tmp_path / "a.png", truth + np.random.default_rng(0).normal(0, 0.04, truth.shape))
+    run("restore", tmp_path / "a.png", f"prior={bundle}", "problem=denoise")
+    assert psnr(tmp_path / "a-restored.png", truth) > psnr(tmp_path / "a.png", truth) + 2
+
+
+def test_a_plug_ins_problem(bundle, tmp_path):
+    (tmp_path / "my.py").write_text(PLUGIN)
+    truth = picture(50)
+    write_image(tmp_path / "a.png", truth * np.linspace(0.4, 1, 48)[:, None], bits=16)
+    words = [tmp_path / "a.png", f"prior={bundle}", "problem=shading", "problem.least=0.4"]
+    finish(start("--plugin", tmp_path / "my.py", "restore", *words))
+    assert psnr(tmp_path / "a-restored.png", truth) > 30
+
+
+def test_a_bad_file_is_named_and_stops_no_other(words, tmp_path, capsys):
+    for name in ("a.png", "c.png"):
+        write_image(tmp_path / "in" / name, photographed(32, 32)[1])
+    (tmp_path / "in/b.png").write_bytes((tmp_path / "in/a.png").read_bytes()[:200])
+    message = refusal(capsys, "restore", tmp_path / "in", *words)
+    assert "b.png: it is cut short" in message
+    assert "2 of 3 images are restored" in message
+    assert sorted(path.name for path in (tmp_path / "in-restored").iterdir()) == [".restored", "a.png", "c.png"]
+
+
+def test_two_jobs_never_share_a_result(words, tmp_path, capsys):
+    write_image(source := tmp_path / "in/a.png", photographed(32, 32)[1])
+    out = tmp_path / "out"
+    with holding(out, out / ".restored/lock"):
+        assert "Another job" in refusal(capsys, "restore", source.parent, *words, f"out={out}")
+    with holding(out / "a.png"):
+        for each in (source, source.parent):
+            assert "Another job" in refusal(capsys, "restore", each, *words, f"out={out}")
+    assert [path.name for path in out.iterdir()] == [".restored"]
+
+
+def test_the_networks_are_accelerated_for_all_their_calls(words, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("fire_train.restoring.planes.accelerate", lambda *_, calls, training: asked.append(calls))
+    tifffile.imwrite(tmp_path / "a.tif", np.float32([photographed(32, 32)[1]] * 2), photometric="rgb")
+    run("restore", tmp_path / "a.tif", *words, "solver.iterations=3")
+    assert asked == [3, 6]
 
 
 @pytest.mark.cuda

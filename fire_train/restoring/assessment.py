@@ -1,0 +1,60 @@
+"""One noise level for all that the model does not explain, and the blur that the picture bears out."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fire_train.restoring.contradiction import borne_out
+from fire_train.restoring.measurements import Measurement
+from fire_train.restoring.noise import Noise, estimate_noise
+from fire_train.restoring.spectrum import SMALLEST_SIDE, Fit, Spectrum
+
+LEAST_NOISE = 0.001
+OF_COMPRESSION = 0.5  # much of JPEG's error is detail that is lost, and that nothing can remove
+OF_CORRELATED = 0.8
+
+
+class Assessment(NamedTuple):
+    noise: float | None
+    """None if there are too few pixels to tell."""
+    kernel: np.ndarray | None
+    doubt: str | None = None
+
+
+def assess(measurement: Measurement, compression: float, trust: bool) -> Assessment:
+    """The pixels run from about 0 to 1, and `compression` is JPEG's error in the same unit."""
+    kernel = measurement.kernel
+    if (shown := _shown_noise(measurement)) is None:
+        return Assessment(None, kernel)
+    # Texture can pass for correlated noise, which only denoising must remove at any price.
+    is_denoising = kernel is None and measurement.seen is None and measurement.physics is None
+    correlated = OF_CORRELATED * shown.correlated
+    alone = max(shown.white, correlated if is_denoising else math.sqrt(shown.white * correlated), LEAST_NOISE)
+    alone = max(alone, OF_COMPRESSION * compression)
+    side = min(measurement.pixels.shape[:2])
+    if kernel is None or not measurement.is_blurred or side < max(SMALLEST_SIDE, 1.5 * max(kernel.shape)):
+        return Assessment(alone, kernel)
+
+    spectrum = Spectrum(measurement.pixels, max(kernel.shape))
+    fit, doubt, most = spectrum.fit(kernel), None, max(shown.correlated, 1.5 * compression, LEAST_NOISE)
+    if not trust:
+        kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)
+    if kernel is None:
+        return Assessment(max(min(alone, fit.white), LEAST_NOISE), None, doubt)
+    return Assessment(_told(fit, shown), kernel, doubt)
+
+
+def _told(fit: Fit, shown: Noise) -> float:
+    white = max(min(fit.white, 2 * shown.white), shown.white / 2, LEAST_NOISE)
+    rest = math.sqrt(max(fit.level**2 - fit.white**2, 0))
+    return math.hypot(white, rest)
+
+
+def _shown_noise(measurement: Measurement) -> Noise | None:
+    pixels = measurement.known()
+    if measurement.cell.name == "demosaic":  # each of the four sites is a small gray picture
+        height, width = (side // 2 * 2 for side in pixels.shape[:2])
+        mosaic = np.nanmax(pixels[:height, :width], axis=2, keepdims=True)
+        pixels = np.vstack([mosaic[row::2, column::2] for row, column in np.ndindex(2, 2)])
+    return estimate_noise(pixels)

@@ -1,0 +1,150 @@
+"""From one stored plane to its restoration, in the plane's own type and range."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import cv2
+import numpy as np
+
+from fire_train.cells import cells_of
+from fire_train.config.problems import ProblemOptions
+from fire_train.config.restoring import RestoreConfig
+from fire_train.degradations.photons import photon_weights
+from fire_train.errors import FireTrainError
+from fire_train.images.levels import DARK, white_of
+from fire_train.images.planes import MAX_PIXELS, Plane, as_type
+from fire_train.methods import Method
+from fire_train.networks.acceleration import accelerate
+from fire_train.restoring.assessment import assess
+from fire_train.restoring.compression import compression_error
+from fire_train.restoring.frames import scene_of
+from fire_train.restoring.measurements import Instrument, Measurement
+from fire_train.restoring.noise import Photons, estimate_photons
+from fire_train.restoring.scale import Scale
+from fire_train.restoring.solving import Solver
+
+MOST_NOISE = 0.1  # that a prior is asked to remove; noisier data are scaled down
+BRIGHTEST = 8  # times white: a float image beyond this has another white
+
+
+@dataclass
+class Report:
+    """What is told of one file."""
+
+    notes: list[str]
+    noises: list[float]
+    advance: Callable[[float], None]
+    """Takes the share of a plane that has been done."""
+
+
+class PlaneRestorer:
+    def __init__(self, config: RestoreConfig, instrument: Instrument, method: Method) -> None:
+        self.config, self.instrument, self.method = config, instrument, method
+        self.solver = Solver(instrument.rng, config.tile, config.problem.boundary == "circular")
+        self.calls = 0
+
+    def __call__(self, plane: Plane, report: Report) -> Plane:
+        measurement = self.instrument.measurement(plane.pixels, report.notes)
+        factor, (height, width) = measurement.factor, plane.pixels.shape[:2]
+        if height * width * factor**2 > MAX_PIXELS:
+            raise FireTrainError(f"It would grow past {MAX_PIXELS // 10**6} megapixels. Cut it into parts.")
+        alpha = plane.alpha
+        if alpha is not None and measurement.seen is not None and self.config.problem.mask:
+            alpha = np.where(measurement.seen[..., 0], alpha, alpha.max())  # or the filled holes would stay hidden
+        if alpha is not None and factor > 1:
+            alpha = cv2.resize(alpha, None, fx=factor, fy=factor)
+
+        if measurement.is_blurred:
+            pixels = self._within_frame(measurement, plane.alpha, report)
+        else:
+            pixels = self._restored(measurement, report)
+        return Plane(np.broadcast_to(pixels, (*pixels.shape[:2], max(pixels.shape[2], plane.pixels.shape[2]))), alpha)
+
+    def _within_frame(self, measurement: Measurement, alpha: np.ndarray | None, report: Report) -> np.ndarray:
+        """Bars, frames and what was erased were never blurred, and stay as they are."""
+        stored = measurement.pixels
+        scene = np.s_[:, :]
+        if not self.solver.wraps:
+            scene = scene_of(Scale.of(stored, self._white(stored)).to_prior(stored))
+        if (inside := stored[scene]).shape != stored.shape:
+            report.notes.append(f"the scene is {inside.shape[1]}x{inside.shape[0]}, and its frame is left as it is.")
+        seen = None
+        if alpha is not None and 0 < (erased := alpha[scene] == 0).mean() < 1 and not np.ptp(inside[erased], 0).any():
+            seen = ~erased[..., None]
+        restored, pixels = self._restored(replace(measurement, pixels=inside, seen=seen), report), stored.copy()
+        np.copyto(pixels[scene], restored, where=True if seen is None else seen)
+        return pixels
+
+    def _restored(self, stored: Measurement, report: Report) -> np.ndarray:
+        known, white, options = stored.known(), self._white(stored.pixels), self.config.problem
+        lowest = np.nanmin(known)
+        if lowest == np.nanmax(known):
+            report.advance(1)
+            height, width, channels = known.shape
+            return np.full((stored.factor * height, stored.factor * width, channels), lowest, stored.pixels.dtype)
+        scale = Scale.of(known, white, keep_black=bool(stored.physics or options.photons))
+        self._check_white(scale, white, stored.pixels)
+        photons = self._photons(known, white, report)
+        del known
+
+        compression = compression_error(stored.pixels) if stored.pixels.itemsize == 1 else 0
+        measurement = replace(stored, pixels=scale.to_prior(stored.pixels))
+        noise, kernel, doubt = assess(measurement, compression / scale.span, options.trust)
+        if doubt:
+            done = "only its noise is removed" if kernel is None else "it is restored accordingly"
+            report.notes.append(f"the picture contradicts the blur given: {doubt}. So {done}; see problem.trust.")
+        if options.noise is not None and not options.photons:
+            noise = options.noise * white / scale.span
+        elif noise is None:
+            raise FireTrainError("It has too few pixels to estimate the noise from. Give problem.noise=0.01 or so.")
+        else:
+            report.noises.append(noise * scale.span / white)
+
+        if noise > MOST_NOISE:
+            scale, noise = scale._replace(span=scale.span * noise / MOST_NOISE), MOST_NOISE
+            measurement = replace(stored, pixels=scale.to_prior(stored.pixels))
+        if kernel is None and stored.kernel is not None:
+            measurement = replace(measurement, cell=cells_of(ProblemOptions.check({"name": "denoise"}))[0])
+        image = scale.to_stored(self._solved(replace(measurement, kernel=kernel), noise, photons, scale, report))
+        return as_type(image.clip(0, out=image) if lowest >= 0 else image, stored.pixels.dtype)
+
+    def _solved(
+        self, measurement: Measurement, noise: float, photons: Photons | None, scale: Scale, report: Report
+    ) -> np.ndarray:
+        weights = None
+        if photons:
+            dark = (max(-photons.base / photons.gain, 0) - scale.black) / scale.span  # where no photon arrives
+            read, count = math.sqrt(max(photons.base, 0)) / scale.span, scale.span / photons.gain
+            of_light = partial(photon_weights, photons=count, noise=read, sigma=noise)
+            weights = lambda expected: of_light((expected - dark).clamp_min(0))  # noqa: E731
+        plan = self.method.plan(measurement.cell.with_keys(noise=noise), gray=measurement.pixels.shape[2] == 1)
+        steps = self.solver.tiles(measurement) * plan.iterations
+        self.calls += steps
+        for prior in plan.priors:
+            accelerate(prior.restorer.network, self.instrument.rng.keys.device, calls=self.calls, training=False)
+        return self.solver(measurement, plan, weights, lambda: report.advance(1 / steps))
+
+    def _white(self, pixels: np.ndarray) -> float:
+        return white_of(pixels.itemsize, self.config.white_level)
+
+    def _check_white(self, scale: Scale, white: float, pixels: np.ndarray) -> None:
+        """White matters only to the keys that are shares of it."""
+        options, top = self.config.problem, scale.black + scale.span
+        in_doubt = pixels.itemsize > 1 and not self.config.white_level and not DARK < top / white < BRIGHTEST
+        if in_doubt and (options.noise or options.photons):
+            raise FireTrainError(
+                f"problem.{'noise' if options.noise else 'photons'} goes by white, which is {white:g}, but the image "
+                f"reaches about {top:.3g}. Give the value that means white, such as white_level=4095 for 12-bit data."
+            )
+
+    def _photons(self, known: np.ndarray, white: float, report: Report) -> Photons | None:
+        """In stored values."""
+        options = self.config.problem
+        if options.photons:
+            return Photons(white / options.photons, (white * (options.noise or 0)) ** 2)
+        if options.noise is None and (photons := estimate_photons(known)):
+            report.notes.append("the noise grows with the light, and is treated as photon noise.")
+            return photons
+        return None
