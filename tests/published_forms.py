@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, hf_hub_url
 from torch import nn
 
 from fire_train.config.networks import LamaOptions
@@ -152,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(206 if start else 200)
         self.send_header("ETag", version)
         if server.is_hub:
-            self.send_header("X-Repo-Commit", "c" * 40)
+            self.send_header("X-Repo-Commit", version[1:41])
         if server.states_length:
             self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
@@ -183,16 +183,14 @@ def serving(folder):
         hub = {"HF_HUB_CACHE": f"{cache}/hub", "HF_TOKEN_PATH": f"{cache}/token", "HF_HUB_DISABLE_TELEMETRY": "1"}
         mirrors = {"HF_ENDPOINT": server.url, "FIRE_TRAIN_GITHUB_URL": server.url, "no_proxy": "127.0.0.1"}
         ours = {"FIRE_TRAIN_CACHE": cache, "FIRE_TRAIN_CHECKSUMS": "off", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""}
-        read_on_import = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_OFFLINE": False,
-        }
+        template = {"HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}"}
         try:
             with (
                 mock.patch.dict(os.environ, mirrors | hub | ours),
-                mock.patch.multiple(constants, **hub, **read_on_import),
+                mock.patch.multiple(constants, **hub, **template, ENDPOINT=server.url, HF_HUB_OFFLINE=False),
+                mock.patch.multiple(file_download, **template, create=True),  # older releases keep a copy there
             ):
+                assert hf_hub_url("a/b", "c").startswith(server.url), "the tests would reach the real Hub"
                 yield server
         finally:
             server.shutdown()

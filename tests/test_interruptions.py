@@ -26,7 +26,17 @@ MOMENTS = int(os.environ.get("FIRE_TRAIN_TEST_KILLS", 2))
 SOLVING = ["prior=../prior.safetensors", "problem=gaussian_blur", "problem.sigma=1", "accelerator=cpu"]
 COMMANDS = {
     "pack": ["pack", "../photos", "out=shards", "shard_size_mb=0.01"],
-    "tune": ["tune", "images=../photos", *SOLVING, "trials=3", "crops=1", "crop_size=32", "out=tuned.safetensors"],
+    "tune": [
+        "tune",
+        "images=../photos",
+        *SOLVING,
+        "trials=3",
+        "steps=1",
+        "solver.iterations=2",
+        "crops=1",
+        "crop_size=16",
+        "out=tuned.safetensors",
+    ],
     "eval": ["eval", "images=../photos", *SOLVING, "solver.iterations=2", "out=scores"],
     "restore": ["restore", "../photos", *SOLVING, "solver.iterations=2", "out=restored"],
 }

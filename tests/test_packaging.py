@@ -13,6 +13,7 @@ def test_the_declared_dependencies_are_those_imported():
     used = {module for _, (module, *_) in imports()} - {*stdlib_module_names, "fire_train"}
     used.remove("triton")  # part of torch's CUDA builds, which pin its version; without it the plain operations run
     declared = set(map(plain, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
-    providers = [set(map(plain, packages_distributions()[module])) for module in used]
+    installed = packages_distributions()
+    providers = [set(map(plain, installed[module])) for module in used]
     assert all(each & declared for each in providers)
     assert declared <= set().union(*providers)

@@ -5,8 +5,9 @@ import os
 import re
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from fire_train.errors import FireTrainError
@@ -19,6 +20,8 @@ from fire_train.runtime.web import Passing, Refused
 
 GITHUB = "https://github.com/"
 PAUSES: tuple[float, ...] = (0.1, 1.0, 5.0, 20.0)  # before each retry in a row that brings no new bytes
+
+T = TypeVar("T")
 
 
 def cached_path(url: str) -> Path:
@@ -49,6 +52,26 @@ def fetch(url: str, *, title: str, size: int | None, instead: str, sha256: str =
             f"Cannot download {title} ({target.name}): {reason}.\n  {shown(source)}\n{instead}"
         ) from error
     return target
+
+
+@cache
+def fetch_latest(address: str) -> Path:
+    """The file at an `hf://` address, whose owner may replace it. Without an answer, the cached version serves."""
+    if not (file := HubFile.at(address)):
+        raise FireTrainError(f"{shown(address)} names no file. Write hf://OWNER/NAME/FILE.")
+
+    def attempt() -> Path:
+        if file.size() is None:
+            raise Refused("HF_ENDPOINT is not a mirror of Hugging Face")
+        return file.download(afresh=False)
+
+    try:
+        return _retrying(attempt)
+    except OSError as error:
+        if not (cached := file.cached()):
+            raise FireTrainError(f"Cannot download {shown(address)}: {error}.") from error
+        say(f"Using the cached {cached.name}, as {error}")
+        return cached
 
 
 def _mirrored(url: str) -> str:
@@ -83,7 +106,7 @@ class _Check:
         return path
 
 
-def _retrying(attempt: Callable[[], Path | None], gained: Callable[[], int] = lambda: 0) -> Path | None:
+def _retrying(attempt: Callable[[], T], gained: Callable[[], int] = lambda: 0) -> T:
     """Each time that `gained()` passes its record, the pauses start again from the shortest."""
     most, pauses = gained(), iter(PAUSES)
     while True:
@@ -106,7 +129,7 @@ def _from_hub(file: HubFile, title: str, check: _Check) -> Path | None:
         if (size := file.size()) is None:
             return None
         say(f"Downloading {title} ({size_text(size)}) into Hugging Face's cache")
-        return check(file.download())
+        return check(file.download(afresh=file.cached() is not None))
 
     try:
         if cached := file.cached():

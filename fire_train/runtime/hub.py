@@ -65,12 +65,12 @@ class HubFile:
             raise _explained(error) or Refused(f"the server cannot be reached ({type(error).__name__})") from error
         return metadata.size if metadata.commit_hash else None
 
-    def download(self) -> Path:
-        """Into the Hub's cache, in place of a copy that is there."""
+    def download(self, afresh: bool) -> Path:
+        """Into the Hub's cache, unless that has the latest version and it is not wanted `afresh`."""
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(**self.keys, force_download=self.cached() is not None))
+            return Path(hf_hub_download(**self.keys, force_download=afresh))
         except Exception as error:
             raise _explained(error) or Passing(f"the transfer failed ({type(error).__name__})") from error
 

@@ -128,11 +128,11 @@ class Supervisor(Callback):
         place = (self.module.device, trainer.global_rank, trainer.world_size)
         scores = validate(prior, self.held_out, *place)
         self._show_panels(step)
-        if self.config.keep == "best":
+        if self.config.keep == "best" or self.config.unrolls:
             scores[FIRE_SCORE] = score_as_prior(
                 prior, self.held_out[: options.fire_images], self.config.problems(), *place
             )
-            if self.history and scores[FIRE_SCORE] > self.best_score:
+            if self.history and self.config.keep == "best" and scores[FIRE_SCORE] > self.best_score:
                 self.best_score = scores[FIRE_SCORE]
                 provenance = prior.provenance.model_copy(update={"steps": step, "kept_step": step})
                 kept = {"validation": {FIRE_SCORE: self.best_score}}

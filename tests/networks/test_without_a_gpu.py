@@ -9,19 +9,26 @@ from types import SimpleNamespace
 import pytest
 import torch
 from stand_ins import compiling_for, fake_cuda
-from support import batch, degradation, tiny_prior
+from support import batch, degradation
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from fire_train.cells import cells_of
+from fire_train.config.evaluation import MethodOptions
+from fire_train.config.networks import UNetOptions
+from fire_train.config.problems import ProblemOptions
+from fire_train.methods import Method
 from fire_train.networks.cuda import compiled
 from fire_train.networks.lama import network as lama
 from fire_train.networks.lama.ops import grid_of
 from fire_train.networks.layout import run_block
+from fire_train.networks.restorer import scratch_restorer
 from fire_train.networks.restormer import network as restormer
 from fire_train.networks.restormer import ops
+from fire_train.prior import Prior
+from fire_train.registry import SOLVERS
 from fire_train.rng import Rng
 from fire_train.runtime import fast_paths
-from fire_train.solvers.fire import fire_hqs
 from fire_train.training.optimizers import build_optimizers
 
 NEEDED_KEYS = {
@@ -80,15 +87,23 @@ def test_a_degradation_stays_on_the_device_and_never_waits(name):
     assert waits_of(lambda x, rng: sampler(x, rng).y) == []
 
 
-@pytest.mark.parametrize("name", ["gaussian_blur", "downsample", "pixel_mask"])
-def test_the_solver_stays_on_the_device_and_never_waits(name):
-    prior, measure = tiny_prior(noise=0.05), degradation(name, noise=0.01, **NEEDED_KEYS.get(name, {}))
+@pytest.mark.parametrize(
+    ("solver", "problem"),
+    [("fire", "sr2"), ("fire", "inpainting"), *((name, "motion_blur") for name in SOLVERS.options)],
+)
+def test_a_solver_stays_on_the_device_and_never_waits(solver, problem):
+    (cell,) = cells_of(ProblemOptions.check({"name": problem}))
+    prior = Prior(scratch_restorer(UNetOptions(width=8, blocks=[1]), 0), degradation("noise", sigma=0.05))
+    prior.restorer.network.forward = lambda image, noise: image * (1 - noise.view(-1, 1, 1, 1))
+    keys = {"name": solver} | ({"iterations": 2} if "iterations" in SOLVERS.options[solver].key_names() else {})
+    plan = Method("planned", MethodOptions.check({"prior": "a.safetensors", "solver": keys}), [prior]).plan(cell)
 
+    @torch.no_grad()
     def solve(x, rng):
-        prior.restorer.network = torch.nn.Conv2d(3, 3, 3, padding=1, device="cuda").requires_grad_(False)
-        return list(fire_hqs(measure(x, rng), [prior], lam=5, gammas=[1], iterations=2, rng=rng))[-1].x
+        return plan.solve(cell.degradation(x, rng), rng)
 
-    assert waits_of(solve) == []
+    waits = waits_of(solve)
+    assert not waits or solver == "wiener"  # its conjugate gradients ask whether they have converged
 
 
 @pytest.mark.parametrize("name", ["adam", "muon"])

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,8 +119,11 @@ def test_an_unwritable_cache_is_named(server, tmp_path):
 @pytest.mark.parametrize("fault", [429, 503, b'{"error": "busy"}', CONTENT[::-1]], ids=["429", "503", "json", "other"])
 def test_a_busy_server_and_a_wrong_body_are_survived(server, checked, fault):
     server.faults = {"GET": [fault], "HEAD": [fault] * isinstance(fault, int)}
-    assert checked().read_bytes() == checked().read_bytes() == CONTENT
-    assert len(server.requests) == 2
+    assert checked().read_bytes() == CONTENT
+    assert not server.faults["GET"]
+    server.requests.clear()
+    assert checked().read_bytes() == CONTENT
+    assert not server.requests
 
 
 def test_the_wait_is_as_long_as_the_server_asks(server, checked, monkeypatch):
@@ -157,6 +161,18 @@ def test_the_hubs_token_and_offline_mode_are_obeyed(server, monkeypatch):
         from_hub()
     assert not server.requests
     assert from_hub().read_bytes() == CONTENT
+
+
+def test_an_hf_address_gives_the_latest_version_or_else_the_cached_one(server, tmp_path):
+    latest = partial(downloads.fetch_latest.__wrapped__, "hf://a/b/w.bin")
+    assert latest().read_bytes() == latest().read_bytes() == CONTENT
+    (tmp_path / "w.bin").write_bytes(CONTENT[::-1])
+    assert latest().read_bytes() == CONTENT[::-1]
+    server.faults["HEAD"] = [503] * 3
+    assert latest().read_bytes() == CONTENT[::-1]
+    assert len(server.requests) == 2
+    with pytest.raises(FireTrainError, match=r"hf://a/b/gone: .*404"):
+        downloads.fetch_latest("hf://a/b/gone")
 
 
 def test_a_plain_web_server_can_mirror_the_hub(server):
