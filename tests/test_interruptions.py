@@ -7,6 +7,7 @@ import contextlib
 import csv
 import io
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -21,6 +22,7 @@ import torch
 from support import photo_folder, run, tiny_bundle
 
 from fire_train.cli import main
+from fire_train.images.files import read_image
 
 MOMENTS = int(os.environ.get("FIRE_TRAIN_TEST_KILLS", 2))
 SOLVING = ["prior=../prior.safetensors", "problem=gaussian_blur", "problem.sigma=1", "accelerator=cpu"]
@@ -81,19 +83,33 @@ def forked(words, fault=None, moment=None):
     return (process.exitcode, "", 0) if results.empty() else results.get()
 
 
-def without_seconds(values):
-    return {key: value for key, value in values.items() if key != "seconds"}
+def contents(folder, number=lambda value: value):
+    """Without the times. `number` is applied to each score, and to each picture's pixels."""
 
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items() if key != "seconds"}
+        if isinstance(value, list):
+            return list(map(plain, value))
+        with contextlib.suppress(TypeError, ValueError):
+            return "nan" if math.isnan(float(value)) else number(float(value))
+        return value
 
-def contents(folder):
     def read(path):
         if path.suffix == ".csv":
-            return list(map(without_seconds, csv.DictReader(path.read_text().splitlines())))
+            return plain(list(csv.DictReader(path.read_text().splitlines())))
         if path.suffix == ".json":
-            return json.loads(path.read_text(), object_hook=without_seconds)
+            return plain(json.loads(path.read_text()))
+        if path.suffix == ".png":
+            return number(read_image(path).ravel().tolist())
         return path.suffix in TIMED or path.read_bytes()
 
     return {path.relative_to(folder): read(path) for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def to_rounding(value):
+    """`eval` solves the images that are left in another batch, which adds up in another order."""
+    return pytest.approx(value, abs=1.01 / 255 if isinstance(value, list) else 2e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -112,7 +128,7 @@ def test_kills_and_full_disks_lose_and_change_nothing(verb, tmp_path, monkeypatc
     start_afresh()
     code, messages, changes = forked(words)
     assert code == 0, messages
-    expected = contents(tmp_path)
+    expected = contents(tmp_path, to_rounding) if verb == "eval" else contents(tmp_path)
     for fault, codes in ((kill, (0, -signal.SIGKILL)), (fill_the_disk, (0, 1))):
         for moment in draw.sample(range(1, changes), min(MOMENTS, changes - 1)):
             start_afresh()

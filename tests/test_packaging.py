@@ -16,4 +16,4 @@ def test_the_declared_dependencies_are_those_imported():
     installed = packages_distributions()
     providers = [set(map(plain, installed[module])) for module in used]
     assert all(each & declared for each in providers)
-    assert declared <= set().union(*providers)
+    assert declared - {"onnx", "onnxscript"} <= set().union(*providers)  # torch's exporter imports these

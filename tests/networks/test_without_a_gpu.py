@@ -3,6 +3,7 @@
 The CUDA graphs' tests, which run on a stand-in too, are in test_acceleration.py.
 """
 
+import math
 from functools import cache
 from types import SimpleNamespace
 
@@ -89,9 +90,14 @@ def test_a_degradation_stays_on_the_device_and_never_waits(name):
 
 @pytest.mark.parametrize(
     ("solver", "problem"),
-    [("fire", "sr2"), ("fire", "inpainting"), *((name, "motion_blur") for name in SOLVERS.options)],
+    [
+        ("fire", "sr2"),
+        ("fire", "inpainting"),
+        *((name, "motion_blur") for name in SOLVERS.options if name != "diffpir"),
+    ],
 )
 def test_a_solver_stays_on_the_device_and_never_waits(solver, problem):
+    """deepinv's DiffPIR needs a driver."""
     (cell,) = cells_of(ProblemOptions.check({"name": problem}))
     prior = Prior(scratch_restorer(UNetOptions(width=8, blocks=[1]), 0), degradation("noise", sigma=0.05))
     prior.restorer.network.forward = lambda image, noise: image * (1 - noise.view(-1, 1, 1, 1))
@@ -103,7 +109,7 @@ def test_a_solver_stays_on_the_device_and_never_waits(solver, problem):
         return plan.solve(cell.degradation(x, rng), rng)
 
     waits = waits_of(solve)
-    assert not waits or solver == "wiener"  # its conjugate gradients ask whether they have converged
+    assert len(waits) <= {"dpir": 1, "wiener": math.inf}.get(solver, 0)  # for the noise level; to see if it converged
 
 
 @pytest.mark.parametrize("name", ["adam", "muon"])
