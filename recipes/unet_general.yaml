@@ -3,29 +3,30 @@
 recipe: unet_general
 init: scratch
 data: [demo, generated]
-network: {name: memory_unet, width: 48, blocks: [1, 3]}
+network: {name: memory_unet, width: 24, blocks: [1, 1, 2]}
 degradation: {name: noise, noise: [0.005, 0.2]}
 objective: solver
 loss: l2
 patch_size: 72
 batch_size: 4
-steps: 18_000
+steps: 12_500
 optimizer: soap
-lr: 1.5e-3
+lr: 2.5e-3
 schedule: decay
-checkpoint_every: 500
+checkpoint_every: 250
 augment: {candidates: 3, shrink: 2, colours: 0.5}
-validation: {images: 8}
+validation: {images: 6, size: 192}
 
 stages:
-  - {share: 0.12, objective: restoration, patch_size: 64}
+  - {share: 0.06, objective: restoration, patch_size: 64}
   - {share: 0.6, calls: 4, patch_size: 48}
-  - {share: 0.16, patch_size: 48}
+  - {share: 0.2, patch_size: 48}
 
 unroll:
   calls: 7
   noise: [0.0025, 0.1]
   gray: 0.1
+  restoration: 0.06
   model_errors: 0.12
   lr: 0.01
   problems:

@@ -12,7 +12,7 @@ class NetworkOptions(Options):
     """What every network has. A plug-in's options derive from this."""
 
     memory: ClassVar[bool] = False
-    """Whether its last argument is a list in which it keeps tensors between the calls of a solve."""
+    """Whether its last argument is a dictionary in which it keeps tensors between the calls of a solve."""
 
     name: str
     input: Literal["y", "adjoint", "inverse"] = Field(
@@ -82,6 +82,10 @@ class UNetOptions(NetworkOptions):
 class MemoryUNetOptions(UNetOptions):
     memory: ClassVar[bool] = True
     name: str = "memory_unet"
+    width: Whole = Field(24, ge=4, le=256, multiple_of=4, description="channels at full resolution, doubled per level")
+    blocks: Many[Annotated[Whole, Field(ge=1, le=32)]] = Field(
+        [1, 1, 1], min_length=1, max_length=4, description="residual blocks per level, on the way down and again up"
+    )
 
 
 @NETWORKS.declare

@@ -43,6 +43,9 @@ class UnrollOptions(Options):
         max_length=64,
         description="by the name that their schedules are stored under",
     )
+    restoration: Fraction = Field(
+        0, description="share of the steps with the usual objective, so that one pass stays good"
+    )
     gray: Fraction = Field(0, description="share of the steps whose patches are made gray")
     model_errors: Fraction = Field(
         0, description="share of the patches with correlated or photon noise, JPEG or an inexact kernel"

@@ -4,45 +4,70 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fire_train.networks.layout import pad_to_multiple
-from fire_train.networks.unet import Level
+from fire_train.networks.turning import Kept, TurningConv
 
 USUAL_LEVEL, LEAST_LEVEL = 0.05, 0.002
 IMAGE_GAIN, CHANGE_GAIN = 4.0, 10.0  # they bring the inputs to about the size of 1
 
 
-class MemoryUNet(nn.Module):
-    """It starts at half resolution, is told the noise level, and adds its output to the image.
+class Block(nn.Module):
+    """With a smooth activation in place of ReLU, so small a network stays nearly linear for thousands of steps."""
 
-    Its activation is ReLU: with a smooth one, so small a network stays nearly linear for thousands of steps.
-    """
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = TurningConv(width, 2 * width, 3), TurningConv(2 * width, width, 1)
+
+    def forward(self, x: Tensor, kept: Kept) -> Tensor:
+        return self.second(self.first(x, kept).relu_(), kept).add_(x)
+
+
+class Level(nn.Module):
+    """Blocks, then all coarser levels, then blocks again. The coarsest level has only the first blocks."""
 
     def __init__(self, width: int, blocks: Sequence[int]) -> None:
         super().__init__()
-        self.stride = 2 ** len(blocks)
-        self.head, self.recall = nn.Conv2d(25, width, 3, padding=1), nn.Conv2d(width, width, 1, bias=False)
-        self.body, self.tail = Level(width, blocks, torch.relu_), nn.Conv2d(width, 12, 3, padding=1)
-        self.to(memory_format=torch.channels_last)
+        self.encode = nn.ModuleList(Block(width) for _ in range(blocks[0]))
+        self.coarser = Level(2 * width, blocks[1:]) if blocks[1:] else None
+        if self.coarser:
+            self.down, self.up = TurningConv(width, 2 * width, 2), TurningConv(2 * width, width, 2, enlarges=True)
+            self.decode = nn.ModuleList(Block(width) for _ in range(blocks[0]))
+
+    def forward(self, x: Tensor, kept: Kept) -> Tensor:
+        for block in self.encode:
+            x = block(x, kept)
+        if self.coarser:
+            x = self.up(self.coarser(self.down(x, kept), kept), kept).add_(x)
+            for block in self.decode:
+                x = block(x, kept)
+        return x
+
+
+class MemoryUNet(nn.Module):
+    """It starts at full resolution, is told the noise level, and adds its output to the image."""
+
+    def __init__(self, width: int, blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.stride = 2 ** (len(blocks) - 1)
+        self.head, self.recall = TurningConv(7, width, 3, pixels="in"), TurningConv(width, width, 1)
+        self.body, self.tail = Level(width, blocks), TurningConv(width, 3, 3, pixels="out")
 
     def init_for_training(self) -> None:
         """Start as the identity, with nothing recalled."""
-        for parameter in (*self.tail.parameters(), self.recall.weight):
+        for parameter in (*self.tail.parameters(), *self.recall.parameters()):
             nn.init.zeros_(parameter)
 
-    def forward(self, image: Tensor, noise: Tensor, memory: list[Tensor] | None = None) -> Tensor:
+    def forward(self, image: Tensor, noise: Tensor, memory: Kept | None = None) -> Tensor:
         """`memory` is empty at a solve's first call. The call leaves its result and its last features there."""
-        height, width = image.shape[-2:]
+        memory, (height, width) = {} if memory is None else memory, image.shape[-2:]
         level = (noise.clamp_min(LEAST_LEVEL) / USUAL_LEVEL).view(-1, 1, 1, 1)
-        change = image - memory[0] if memory else torch.zeros_like(image)  # what the data step has put right
-        x = torch.cat([IMAGE_GAIN * (image - 0.5), CHANGE_GAIN * change], 1)
-        x = functional.pixel_unshuffle(pad_to_multiple(x, self.stride), 2)
-        x = torch.cat([x, level.log().expand(-1, 1, *x.shape[-2:])], 1)
-        x = self.head(x.contiguous(memory_format=torch.channels_last))
-        features = self.body(x + self.recall(memory[1]) if memory else x)
-        correction = functional.pixel_shuffle(self.tail(features), 2)[..., :height, :width]
-        result = image + 2 * USUAL_LEVEL * level.sqrt() * correction
-        if memory is not None:
-            memory[:] = result, features
-        return result
+        change = image - memory.get("result", image)  # what the data step has put right
+        x = torch.cat([IMAGE_GAIN * (image - 0.5), CHANGE_GAIN * change, level.log().expand(-1, 1, height, width)], 1)
+        x = self.head(pad_to_multiple(x, self.stride).contiguous(memory_format=torch.channels_last), memory)
+        if "features" in memory:
+            x = x.add_(self.recall(memory["features"], memory))
+        memory["features"] = self.body(x, memory)
+        correction = self.tail(memory["features"], memory)[..., :height, :width]
+        memory["result"] = image + 2 * USUAL_LEVEL * level.sqrt() * correction
+        return memory["result"]

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
 from fire_train.weights.files import load_weights
 
-Memory = dict[int, list[Tensor]]
+Memory = dict[int, dict[Any, Tensor]]
 
 FREE_VALUES = 60_000_000  # a network may be this much larger than its weights before it is refused unbuilt
 
@@ -72,7 +73,7 @@ class Restorer(nn.Module):
         if memory is None or not self.options.memory:
             return self.network
         tiles = itertools.count()
-        return lambda *inputs: self.network(*inputs, memory.setdefault(next(tiles), []))
+        return lambda *inputs: self.network(*inputs, memory.setdefault(next(tiles), {}))
 
     def _side_input(self, problem: InverseProblem) -> list[Tensor]:
         if self.options.side_input == "noise_level":

@@ -1,12 +1,10 @@
 """A residual U-Net made of dense 3x3 convolutions, which is the work that a CPU does fastest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-Activation = Callable[[Tensor], Tensor]
 
 NOISE_GAIN = 10.0  # brings the noise levels in use, up to 0.1, to the size of the image's values
 
@@ -16,29 +14,29 @@ def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, activation: Activation) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second, self.activation = _convolution(width, width), _convolution(width, width), activation
+        self.first, self.second = _convolution(width, width), _convolution(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.second(self.activation(self.first(x)))
+        return x + self.second(functional.silu(self.first(x)))
 
 
 class Level(nn.Module):
     """Blocks, then all coarser levels, then blocks again. The coarsest level has only the first blocks."""
 
-    def __init__(self, width: int, blocks: Sequence[int], activation: Activation = functional.silu) -> None:
+    def __init__(self, width: int, blocks: Sequence[int]) -> None:
         super().__init__()
-        self.encode = nn.Sequential(*(Block(width, activation) for _ in range(blocks[0])))
+        self.encode = nn.Sequential(*(Block(width) for _ in range(blocks[0])))
         self.coarser = self.decode = None
         if blocks[1:]:
             self.coarser = nn.Sequential(
                 nn.Conv2d(width, 2 * width, 2, stride=2),
-                Level(2 * width, blocks[1:], activation),
+                Level(2 * width, blocks[1:]),
                 nn.Conv2d(2 * width, 4 * width, 1),
                 nn.PixelShuffle(2),
             )
-            self.decode = nn.Sequential(*(Block(width, activation) for _ in range(blocks[0])))
+            self.decode = nn.Sequential(*(Block(width) for _ in range(blocks[0])))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.encode(x)

@@ -1,5 +1,6 @@
 """The one LightningModule: it minimises the error of R(Hx + w), equation 13, or that of FiRe's result."""
 
+import random
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -66,7 +67,7 @@ class PriorTraining(LightningModule):
         """The loss, summed over the patches."""
         through = self.unrolled if phase.objective == "solver" else None
         pairs = through(x, rng, self.step, phase.calls) if through else [(self.trainee(x, rng), x)]
-        loss = self.config.loss or LOSSES.find("l2" if through else "l1").check({})
+        loss = self.config.loss or LOSSES.find("l2" if self.unrolled else "l1").check({})
         function = partial(LOSSES.builders[loss.name], **{key: value for key, value in loss if key != "name"})
         return torch.cat([function(result, truth).expand(len(truth)) for result, truth in pairs]).sum()
 
@@ -84,6 +85,8 @@ class PriorTraining(LightningModule):
         x, batch_size, ranks = self.to_float(batch), self.config.batch_size, self.trainer.world_size
         rng = Rng.of(self.config.seed, (self.step * batch_size + i for i in self.share), x.device)
         loss, phase = x.new_zeros(()), self.config.phase(self.step)
+        if random.Random(rng.split("objective", self.step).salt).random() < self.config.unroll.restoration:
+            phase = phase._replace(objective="restoration")
         for number in range(self.passes):
             part = slice(len(x) * number // self.passes, len(x) * (number + 1) // self.passes)
             with self._reducing_gradients(number == self.passes - 1):
@@ -93,7 +96,7 @@ class PriorTraining(LightningModule):
         shared = torch.stack([loss, torch.full_like(loss, self.asked_to_stop)])
         if ranks > 1:
             distributed.all_reduce(shared)
-        skipped = self._update(shared[0], phase)
+        skipped = self._update(shared[0])
         self.step += 1
         self.average.update(self.step)
         self.last_sample = x[:1], rng[:1]
@@ -102,12 +105,12 @@ class PriorTraining(LightningModule):
     def _reducing_gradients(self, now: bool) -> AbstractContextManager[Any]:
         return nullcontext() if now or self.trainer.world_size == 1 else self.trainer.strategy.block_backward_sync()  # type: ignore[attr-defined]
 
-    def _update(self, loss: Tensor, phase: Phase) -> Tensor:
+    def _update(self, loss: Tensor) -> Tensor:
         """The optimisers themselves leave everything as it is when the loss or a gradient is not finite."""
         gradients = [parameter.grad for parameter in self.trained if parameter.grad is not None]
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         skipped = (norm + loss).isfinite().logical_not().float()
-        if phase.objective == "solver":
+        if self.unrolled:
             torch._foreach_mul_(gradients, (LARGEST_GRADIENT / norm).clamp(max=1))
         for optimizer in self.own_optimizers:
             for group in optimizer.param_groups:

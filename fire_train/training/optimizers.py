@@ -64,7 +64,8 @@ def build_optimizers(network: nn.Module, config: TrainConfig, bf16: bool, unroll
     matrices: list[nn.Parameter] = []
     others: list[nn.Parameter] = []
     for parameter in network.parameters():
-        mixes_features = parameter.ndim > 1 and min(parameter.shape[:2]) > 4  # not depthwise, and not on pixels
+        # Not depthwise. Muon also leaves out the layers that read or write pixels.
+        mixes_features = parameter.ndim > 1 and min(parameter.shape[:2]) > (4 if config.optimizer == "muon" else 1)
         if parameter.requires_grad:
             (matrices if config.optimizer != "adam" and mixes_features else others).append(parameter)
     adam: list[Optimizer] = [Adam(others, config.lr, fused=True)] if others else []
