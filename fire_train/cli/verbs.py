@@ -19,12 +19,12 @@ def _printed(config: Options, dry_run: bool) -> bool:
     return dry_run
 
 
-def _paths_and_keys(words: list[str], verb: str, what: str, several: bool = False) -> tuple[list[Path], dict[str, Any]]:
+def _paths_and_keys(words: list[str], verb: str, what: str, several: bool = False) -> tuple[list[str], dict[str, Any]]:
     """A word with `=` is a key, unless a file has that very name."""
     paths = [word for word in words if "=" not in word or os.path.lexists(word)]
     if not paths or (len(paths) > 1 and not several):
         raise FireTrainError(f"`fire-train {verb}` takes {what}, but found {len(paths)}. See fire-train {verb} --help")
-    return [Path(path).expanduser() for path in paths], split_arguments([word for word in words if word not in paths])
+    return paths, split_arguments([word for word in words if word not in paths])
 
 
 def _refuse_to_overwrite(out: Path) -> None:
@@ -58,7 +58,7 @@ def run_tune(words: list[str], dry_run: bool) -> None:
 
 def run_restore(words: list[str], dry_run: bool) -> None:
     (source,), keys = _paths_and_keys(words, "restore", "one image or one folder")
-    config = recipes.restore_config(source, keys)
+    config = recipes.restore_config(Path(source).expanduser(), keys)
     if not _printed(config, dry_run):
         from fire_train.restoring.run import restore
 
@@ -81,21 +81,20 @@ def run_import(words: list[str], dry_run: bool) -> None:
         from fire_train.weights.bundle import save_bundle
         from fire_train.weights.importing import import_prior
 
-        prior = import_prior(weights, config)
+        prior = import_prior(bundle_in(weights), config)
         save_bundle(prior, config.out)
         say(f"Wrote {config.out}: {prior.restorer.options.title} with {prior.degradation.options.describe()}")
 
 
 def run_export(words: list[str], dry_run: bool) -> None:
-    (bundle,), keys = _paths_and_keys(words, "export", "one bundle")
+    (name,), keys = _paths_and_keys(words, "export", "one bundle")
     config = ExportConfig.check(overlay({}, keys))
-    read_manifest(bundle := bundle_in(bundle))
+    read_manifest(bundle := bundle_in(name))
     _refuse_to_overwrite(config.out)
     if not _printed(config, dry_run):
-        from fire_train.weights.bundle import read_tensors
-        from fire_train.weights.files import write_state_dict
+        from fire_train.weights.exporting import export
 
-        write_state_dict(read_tensors(bundle), config.out)
+        export(bundle, config)
         say(f"Wrote {config.out}")
 
 
@@ -106,15 +105,18 @@ def run_pack(words: list[str], dry_run: bool) -> None:
         from fire_train.data import pack
 
         pack(
-            [str(source) for source in sources], config.out, workers=config.workers, shard_size_mb=config.shard_size_mb
+            [source if "://" in source else str(Path(source).expanduser()) for source in sources],
+            config.out,
+            workers=config.workers,
+            shard_size_mb=config.shard_size_mb,
         )
 
 
 def run_inspect(words: list[str], dry_run: bool) -> None:
-    (bundle,), keys = _paths_and_keys(words, "inspect", "one bundle")
+    (name,), keys = _paths_and_keys(words, "inspect", "one bundle")
     if keys:
         raise FireTrainError(f"`fire-train inspect` takes no keys, but found {', '.join(keys)}.")
-    manifest = read_manifest(bundle := bundle_in(bundle))
+    manifest = read_manifest(bundle := bundle_in(name))
     network = {**manifest.network.plain(), "values": stored_values(bundle)}
     shown = {"network": network, "degradation": manifest.degradation.shown(), "provenance": manifest.provenance.shown()}
     print(write_yaml({**manifest.plain(), **shown}), end="")

@@ -1,8 +1,8 @@
 """The keys of the verbs that turn one file into another: `import`, `export` and `pack`."""
 
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from fire_train.config.degradations import AnyDegradation
 from fire_train.config.fields import Location, Options, Whole
@@ -31,7 +31,22 @@ class ImportConfig(PairingOptions):
 
 
 class ExportConfig(Options):
-    out: Location = Field(description="the .pth or .safetensors file to write")
+    out: Location = Field(description="the file to write: weights as .pth, .pt, .ckpt, .bin or .safetensors, or .onnx")
+    form: Literal["original", "plain", "deepinv"] = Field(
+        "original", description="of weights: as they were imported, a bare state dict, or for deepinv's class"
+    )
+
+    @model_validator(mode="after")
+    def _known_kind(self) -> Self:
+        if (suffix := self.out.suffix.lower()) not in (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx"):
+            raise ValueError(
+                f"out must end in .pth, .pt, .ckpt, .bin, .safetensors or .onnx, but found {self.out.name}"
+            )
+        if suffix == ".onnx" and self.form != "original":
+            raise ValueError("form is for weights, and means nothing to an ONNX file")
+        if suffix == ".safetensors" and self.form == "deepinv":
+            raise ValueError("deepinv reads no safetensors: end out in .pth")
+        return self
 
 
 class PackConfig(Options):

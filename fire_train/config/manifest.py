@@ -15,6 +15,7 @@ from fire_train.config.networks import AnyNetwork
 from fire_train.config.settings import Stored
 from fire_train.config.solvers import DegradingOptions
 from fire_train.errors import FireTrainError
+from fire_train.runtime.downloads import fetch
 
 FORMAT = 3
 BUNDLE = "prior.safetensors"
@@ -35,6 +36,13 @@ def _whole_sketches(text: str) -> str:
 Sketches = Annotated[str, AfterValidator(_whole_sketches)]
 
 
+class Wrapping(Options):
+    """How imported weights lay in their file, so that `export` can write them the same way."""
+
+    under: list[Text] = Field([], max_length=4, description="the keys that lead to the state dict, such as params")
+    prefix: Text = Field("", description="of each tensor's name, such as generator.")
+
+
 class Provenance(Options):
     """Where a prior came from. It names no local file. The entries in `PRIVATE` are kept beside a bundle."""
 
@@ -46,6 +54,7 @@ class Provenance(Options):
     data_images: int | None = None
     starting_weights: Text = "scratch"
     licence: Text | None = None
+    wrapping: Wrapping | None = None
     kept_step: int | None = Field(None, description="the step whose weights were the best as a prior")
     trained_on: Sketches = ""
     tuned_on: Sketches = ""
@@ -119,6 +128,9 @@ def shipped_bundles() -> dict[str, Path]:
 
 def bundle_in(path: Path | str) -> Path:
     """A run's folder stands for its bundle, and a shipped prior's name for its file, unless a file has that name."""
+    if str(path).startswith("hf://"):
+        instead = "Give hf://OWNER/REPOSITORY/FILE, or a local copy of the file."
+        return fetch(str(path), title=str(path), size=None, instead=instead)
     path = Path(path).expanduser()
     if str(path) in shipped_bundles() and not path.is_file() and not (path / BUNDLE).is_file():
         return shipped_bundles()[str(path)]

@@ -27,7 +27,12 @@ def _source(text: str) -> str:
 
 
 def _weights(text: str) -> str:
-    named = text == "scratch" or text in PUBLISHED or bundle_in(text) in shipped_bundles().values()
+    named = (
+        text == "scratch"
+        or text in PUBLISHED
+        or text.startswith("hf://")
+        or bundle_in(text) in shipped_bundles().values()
+    )
     return text if named else absolute(text)
 
 

@@ -45,6 +45,7 @@ class ZooNetwork(nn.Module):
         self.model: nn.Module = descriptor.model.model if self.takes_mask else descriptor.model
         self._channels: int = descriptor.input_channels
         self._sizes = descriptor.size_requirements
+        self.multiple: int = 64 if self.architecture == "SCUNet" else self._sizes.multiple_of
         self._run = descriptor._call_fn  # the descriptor's own call clamps and forbids gradients
         self._layout = torch.channels_last if self.architecture in CHANNELS_LAST else torch.contiguous_format
         for module in self.model.modules():

@@ -66,10 +66,12 @@ def as_text(table: Table) -> str:
     return "\n".join(["", *text, "", *textwrap.wrap(_one_line(table.legend), 100), ""])
 
 
-def as_markdown(table: Table) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", text)
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", _one_line(text))
 
+
+def as_markdown(table: Table) -> str:
+    escape = markdown_text
     headings = [escape(f"{group} {heading}".strip()) for group, heading in table.columns]
     lines = [headings, [":--", *["--:"] * (len(headings) - 1)], *(_cells(row, escape, "**%s**") for row in table.rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escape(_one_line(table.legend))}\n"

@@ -25,6 +25,7 @@ from fire_train.reports.tables import as_text
 from fire_train.runtime.terminal import progress, say
 from fire_train.training import folder
 from fire_train.training.averaging import load_average
+from fire_train.training.card import write_card
 from fire_train.training.closing_tune import budget_for, split, tune_in_place
 from fire_train.training.history import read_history
 from fire_train.training.report import curves, samples
@@ -54,6 +55,7 @@ def close_run(
     out, step = config.out, prior.provenance.kept_step or config.steps
     save_bundle(prior, out / BUNDLE)
     history = read_history(out / folder.HISTORY) if (out / folder.HISTORY).exists() else []
+    table = None
     sections = [curves(history)] if history else []
     kept = f" The weights of step {step:,} were the best as a prior, and are kept." * (step < config.steps)
     if held_out:
@@ -81,10 +83,11 @@ def close_run(
                 f"Held-out images: {validation['input_psnr']:.2f} dB degraded, {validation['psnr']:.2f} dB "
                 f"restored.{kept}"
             )
-        print(as_text(study.scores_table()))
+        print(as_text(table := study.scores_table()))
     sections.append(Section("Configuration", code=write_yaml(config.shareable())))
     trained = f"trained for {config.steps:,} steps from {prior.provenance.starting_weights}"
     summary = f"Network: {config.network.title}, {trained}.{kept} Degradation: {config.degradation.describe()}."
+    write_card(out / folder.CARD, prior, config, table)
     write_page(out / folder.REPORT, f"Prior: {out.name}", summary, sections)
     say(f"Bundle: {out / BUNDLE}\nReport: {out / folder.REPORT}")
 

@@ -10,8 +10,14 @@ from fire_train.data import TrainingData
 from fire_train.errors import FireTrainError
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.safetensors", "best.safetensors", "metrics.csv"
-RESULTS, REPORT = "results.csv", "report.html"
-FINISHED = (REPORT, RESULTS, BUNDLE, "prior.images.json")  # written last to first, so the report marks a finished run
+RESULTS, REPORT, CARD = "results.csv", "report.html", "model_card.md"
+FINISHED = (
+    REPORT,
+    CARD,
+    RESULTS,
+    BUNDLE,
+    "prior.images.json",
+)  # written last to first, so the report marks a finished run
 OUTPUTS = (*FINISHED, CHECKPOINT, BEST, HISTORY)
 
 MAY_CHANGE = (

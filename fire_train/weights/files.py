@@ -1,4 +1,4 @@
-"""Other people's weights files in, plain state dicts out. No file's code ever runs."""
+"""Other people's weights files, read as plain state dicts. No file's code ever runs."""
 
 import io
 import re
@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from fire_train.config.manifest import Wrapping
 from fire_train.errors import FireTrainError, some
-from fire_train.runtime.files import replacing
 from fire_train.runtime.terminal import size_text
-from fire_train.weights import pickles as checkpoints
+from fire_train.weights import pickles
 
 MOST_BYTES = 8_000_000_000  # of a file, and of the memory that reading it takes
 MOST_GROWTH, FREE_BYTES = 64, 256_000_000  # that memory is also at most 64 times the file's size, plus 256 MB
@@ -26,12 +25,17 @@ WRAPPER = re.compile(r"(module|netG|backbone_net)\.|(model|net|network)\.(?!\d)"
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """The network's tensors in a file of any accepted form, under the network's own keys."""
+    return read_wrapped(path)[0]
+
+
+def read_wrapped(path: Path) -> tuple[dict[str, Tensor], Wrapping]:
+    """`read_weights`, and what stood around the tensors in the file."""
     try:
         with path.open("rb") as file:
             size = file.seek(0, io.SEEK_END)
             spend = _allowance(size)
             spend(size)
-            tensors = _read(file, spend, may_unzip=True)
+            tensors, under = _read(file, spend, may_unzip=True)
         if not tensors:
             raise FireTrainError("it holds no named tensors")
     except FireTrainError as error:
@@ -42,7 +46,10 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise FireTrainError(
             f"Cannot read weights from {path}: it is truncated or damaged.\nDownload or copy it again."
         ) from error
-    return _without_wrappers(tensors)
+    own = _without_wrappers(tensors)
+    first, tensor = next(iter(own.items()))
+    prefix = next(key for key in tensors if tensors[key] is tensor).replace("_orig_mod.", "").removesuffix(first)
+    return own, Wrapping.check({"under": [key for key in under[-4:] if key.isprintable()], "prefix": prefix})
 
 
 def _allowance(size: int) -> Callable[[int], None]:
@@ -56,18 +63,18 @@ def _allowance(size: int) -> Callable[[int], None]:
     return spend
 
 
-def _read(file: IO[bytes], spend: Callable[[int], None], may_unzip: bool) -> dict[str, Tensor]:
+def _read(file: IO[bytes], spend: Callable[[int], None], may_unzip: bool) -> pickles.Found:
     file.seek(0)
     start = file.read(64)
     file.seek(0)
     if start[4:9] == b"\0\0\0\0{":
-        return safetensors.torch.load(file.read())
+        return pickles.Found(safetensors.torch.load(file.read()))
     if start.startswith(b"\x80"):
-        return checkpoints.read_legacy(file, spend)
+        return pickles.read_legacy(file, spend)
     if start.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
-            if index := checkpoints.index_name(archive):
-                return checkpoints.read_archive(archive, index, spend)
+            if index := pickles.index_name(archive):
+                return pickles.read_archive(archive, index, spend)
             if may_unzip:
                 member = _only_checkpoint(archive)
                 spend(member.file_size)
@@ -127,15 +134,3 @@ def check_finite(tensors: Mapping[str, Tensor], source: str) -> None:
             f"The weights in {source} hold NaN or infinite values, in {some(broken)}.\n"
             "The run that saved them probably diverged: use an earlier checkpoint."
         )
-
-
-def write_state_dict(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write a plain state dict: safetensors if `path` ends in `.safetensors`, else what `torch.load` reads."""
-    plain = {key: t.detach().cpu().clone(memory_format=torch.contiguous_format) for key, t in tensors.items()}
-    if path.suffix.lower() == ".safetensors":
-        content = safetensors.torch.save(plain)
-    else:  # through memory, because torch.save reports a full disk as an internal error
-        torch.save(plain, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    with replacing(path) as draft:
-        draft.write_bytes(content)

@@ -18,7 +18,7 @@ from fire_train.errors import FireTrainError
 from fire_train.networks.restorer import detect_network, loaded_restorer
 from fire_train.prior import Prior
 from fire_train.weights.bundle import read_tensors
-from fire_train.weights.files import read_weights
+from fire_train.weights.files import read_wrapped
 from fire_train.weights.published import fetch_published
 
 
@@ -33,10 +33,11 @@ class _Network(Options):
 def read_any_weights(path: Path) -> tuple[Mapping[str, Tensor], Provenance]:
     """The tensors of a weights file or bundle, and what a prior that starts from them should say of them."""
     if is_bundle(path):
-        inherited = read_manifest(path).provenance.model_dump(include={"licence", "trained_on", "tuned_on"})
+        inherited = read_manifest(path).provenance.model_dump(include={"licence", "wrapping", "trained_on", "tuned_on"})
         name = path.stem if path in shipped_bundles().values() else "another bundle"
         return read_tensors(path), Provenance.check({"starting_weights": name, **inherited})
-    return read_weights(path), Provenance.check({"starting_weights": "a weights file"})
+    tensors, wrapping = read_wrapped(path)
+    return tensors, Provenance.check({"starting_weights": "a weights file", "wrapping": wrapping})
 
 
 def import_prior(path: Path, pairing: PairingOptions) -> Prior:

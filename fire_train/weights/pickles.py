@@ -40,6 +40,12 @@ DTYPES = {
 }
 
 
+class Found(NamedTuple):
+    tensors: dict[str, Tensor]
+    under: tuple[str, ...] = ()
+    """The keys that lead to them in the file."""
+
+
 class _Storage(NamedTuple):
     key: str
     dtype: torch.dtype
@@ -107,7 +113,7 @@ def index_name(archive: zipfile.ZipFile) -> str | None:
     return next((name for name in archive.namelist() if name.partition("/")[2] == "data.pkl"), None)
 
 
-def read_archive(archive: zipfile.ZipFile, index: str, spend: Callable[[int], None]) -> dict[str, Tensor]:
+def read_archive(archive: zipfile.ZipFile, index: str, spend: Callable[[int], None]) -> Found:
     """The format of torch 1.6 and later, and of TorchScript. `spend` is told of bytes before they are allocated."""
     folder = index.removesuffix("data.pkl")
 
@@ -124,7 +130,7 @@ def read_archive(archive: zipfile.ZipFile, index: str, spend: Callable[[int], No
     return _tensors(_Index(io.BytesIO(start_of(index))).load(), read, spend)
 
 
-def read_legacy(file: IO[bytes], spend: Callable[[int], None]) -> dict[str, Tensor]:
+def read_legacy(file: IO[bytes], spend: Callable[[int], None]) -> Found:
     """The format before torch 1.6: five pickles, then each storage behind its length."""
     stream = io.BytesIO(file.read(MOST_INDEX_BYTES))
     if _Index(stream).load() != LEGACY_MAGIC:
@@ -148,8 +154,8 @@ def read_legacy(file: IO[bytes], spend: Callable[[int], None]) -> dict[str, Tens
     return _tensors(content, read, spend)
 
 
-def _tensors(content: object, read: Callable[[str], bytes], spend: Callable[[int], None]) -> dict[str, Tensor]:
-    views = _network(_groups(content))
+def _tensors(content: object, read: Callable[[str], bytes], spend: Callable[[int], None]) -> Found:
+    under, views = _network(_groups(content))
     spend(sum(math.prod(max(int(n), 1) for n in v.shape) * v.storage.dtype.itemsize for v in views.values()))
     names = defaultdict(list)
     for name, view in views.items():
@@ -162,7 +168,7 @@ def _tensors(content: object, read: Callable[[str], bytes], spend: Callable[[int
             storage, offset, shape, stride = views[name]
             tensor = flat.as_strided(shape, stride, storage.start + offset)
             tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-    return {name: tensors[name] for name in views}
+    return Found({name: tensors[name] for name in views}, under)
 
 
 def _groups(content: object) -> dict[tuple[str, ...], dict[str, _View]]:
@@ -195,12 +201,12 @@ def _groups(content: object) -> dict[tuple[str, ...], dict[str, _View]]:
     return groups
 
 
-def _network(groups: dict[tuple[str, ...], dict[str, _View]]) -> dict[str, _View]:
-    """The state dict under the best-known key, else the only one."""
+def _network(groups: dict[tuple[str, ...], dict[str, _View]]) -> tuple[tuple[str, ...], dict[str, _View]]:
+    """The state dict under the best-known key, else the only one, with the keys that lead to it."""
     for wrapper in WRAPPERS:
         if found := [keys for keys in groups if keys[-1:] == (wrapper,)]:
-            return groups[min(found, key=len)]
+            return (keys := min(found, key=len)), groups[keys]
     if len(groups) > 1:
         names = some(".".join(keys) or "the top level" for keys in groups)
         raise FireTrainError(f"it holds several sets of tensors ({names}), and none under a key such as state_dict")
-    return next(iter(groups.values()), {})
+    return next(iter(groups.items()), ((), {}))

@@ -27,8 +27,22 @@ unet:
   network: {width: 32, blocks: [1, 2]}
   lr: 3e-3
 
-# The solver settings are those that a search on BSDS500 images found for each small network.
+memory_unet:
+  network: {width: 16, blocks: [1, 1, 1]}
+  batch_size: 4
+  optimizer: soap
+  lr: 3e-3
+
+# Each learns its degradation first, and is then trained through FiRe. The settings under `solvers` serve a run with
+# objective=restoration, and are those that a search on BSDS500 images found for each small network.
 restormer_gauss:
+  data: [demo, generated]
+  augment: {candidates: 3, colours: 0.5}
+  objective: solver
+  stages: [{share: 0.3, objective: restoration}]
+  batch_size: 4
+  steps: 1250
+  lr: 4e-3
   solvers:
     gaussian_blur: {lam: 14, gamma: 0.18, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 1.7], noise: 0.057}}
     motion_blur: {lam: 75, gamma: 0.75, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 0.5], noise: 0.006}}

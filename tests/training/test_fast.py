@@ -55,7 +55,7 @@ def test_the_best_prior_is_kept_also_across_a_restart(words, tmp_path, monkeypat
 
 
 def test_the_score_as_a_prior_is_that_of_fire(words, tmp_path):
-    run(*words, "preset=fast", "steps=3", "precision=fp32")
+    run(*words, "preset=fast", "steps=3", "precision=fp32", "validation.tuning=0")
     (closing,) = (float(row["psnr"]) for row in rows(tmp_path / "run/results.csv") if row["method"] == "this prior")
     assert column(tmp_path / "run/metrics.csv", "val_fire_psnr") == pytest.approx([closing], abs=1e-3)
 

@@ -24,10 +24,10 @@ from torch.testing import assert_close
 from fire_train.config.manifest import read_manifest
 from fire_train.config.networks import LamaOptions, RestormerOptions
 from fire_train.data import open_data
+from fire_train.networks import memory
 from fire_train.networks.restorer import scratch_restorer
 from fire_train.prior import Prior
 from fire_train.rng import Rng
-from fire_train.training import memory
 from fire_train.training.optimizers import Muon
 from fire_train.weights.bundle import load_bundle, read_tensors
 
@@ -141,7 +141,7 @@ def poison(monkeypatch, calls):
     monkeypatch.setattr(Prior, "forward", poisoned)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+@pytest.mark.parametrize("optimizer", ["adam", "muon", "soap"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_step_that_is_not_finite_changes_nothing(optimizer, accelerator, words, tmp_path, monkeypatch):
     words = [*words, "validate=false", "micro_batch=4", f"optimizer={optimizer}", f"accelerator={accelerator}"]
@@ -173,7 +173,12 @@ def test_weights_that_blow_up_are_never_saved(words, tmp_path, capsys):
 
 def test_the_micro_batch_follows_the_memory(monkeypatch):
     prior, cpu = Prior(scratch_restorer(RestormerOptions(), 0), tiny_prior().degradation), torch.device("cpu")
-    monkeypatch.setattr(memory, "PROBE_SIZE", 16)
+
+    def fit(patch):
+        return memory.fit_micro_batch(
+            [prior.restorer.network], lambda n, side: prior(torch.rand(n, 3, side, side)), patch, cpu, probe=16
+        )
+
     for free, patch, expected in (
         (64e9, 64, (True, False)),
         (64e9, 256, (False, False)),
@@ -182,9 +187,9 @@ def test_the_micro_batch_follows_the_memory(monkeypatch):
     ):
         prior.restorer.network.recompute = False
         monkeypatch.setattr(memory, "free_memory", lambda *_, free=free: int(free))
-        assert (memory.fit_micro_batch(prior, patch, cpu, 1) > 1, prior.restorer.network.recompute) == expected
+        assert (fit(patch) > 1, prior.restorer.network.recompute) == expected
     with pytest.raises(memory.FireTrainError, match="Lower patch_size"):
-        memory.fit_micro_batch(prior, 4096, cpu, 1)
+        fit(4096)
 
 
 def test_the_full_size_recipes_take_steps_from_the_published_forms(photos, tmp_path):
@@ -244,6 +249,7 @@ def test_a_gpu_step_never_waits_and_follows_the_cpu(recipe, photos, tmp_path, mo
         f"data={photos}",
         "patch_size=32",
         "steps=12",
+        "objective=restoration",
         "optimizer=adam",
         "lr=1e-4",
         "validate=false",

@@ -15,7 +15,8 @@ from torch import nn
 
 from fire_train.errors import FireTrainError
 from fire_train.weights import files as weights
-from fire_train.weights.files import load_weights, read_weights, write_state_dict
+from fire_train.weights.exporting import write_state_dict
+from fire_train.weights.files import load_weights, read_weights
 
 
 def network():
