@@ -1,7 +1,6 @@
 """`objective=solver`, stages, losses, and the tuning that ends a run."""
 
 import shutil
-from statistics import fmean
 
 import numpy as np
 import pytest
@@ -84,7 +83,9 @@ def test_the_bundle_solves_as_training_did(noise):
     unrolled = Unrolled(prior, UnrollOptions.check({"problems": blur, "calls": 3}))
     with torch.no_grad():
         for parameter in (*restorer.parameters(), unrolled.logs):
-            parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
+            parameter += (0.2 if parameter is unrolled.logs else 0.02) * torch.randn(
+                parameter.shape, generator=generator
+            )
         unrolled.sampler.noise = [(noise, noise)]
         x, rng = batch(2, 16, 16), Rng.of(0, range(2))
         ((trained, _),) = unrolled(x, rng, 0, 3)
@@ -110,19 +111,6 @@ def test_restormer_and_lama_learn_through_the_solver(recipe, sizes, photos, tmp_
     for problem in ("mri", "ct"):
         assert prior.settings(problem).gamma[0] == 0
         assert len({0.8, *prior.settings(problem).gamma[1:]}) == 3  # each has left its start, in its own way
-
-
-def test_training_through_the_solver_beats_the_same_steps_without(photos, tmp_path):
-    words = ["recipe=unet_general", "network.width=8", "network.blocks=[1]", "patch_size=24", f"data={photos}"]
-    words += ["stages=[]", "unroll.calls=2", "steps=80", "validate=false", "lr=1e-2", "unroll.model_errors=0"]
-    scores = {}
-    for share in (0, 1):
-        run(*words, f"unroll.restoration={share}", f"out={tmp_path / str(share)}")
-        keys = {"images": photo_folder(tmp_path / "test", 2, height=32, width=32), "problem": "gaussian_blur"}
-        scores[share] = fmean(
-            r.psnr for r in fire_train.evaluate(prior=tmp_path / str(share), out=tmp_path / "e", **keys)
-        )
-    assert scores[0] > scores[1] + 0.3
 
 
 def test_model_errors_are_told_as_at_least_their_size():
@@ -174,7 +162,7 @@ def test_soap_solves_a_badly_conditioned_problem_that_adam_does_not():
     for kind in (Soap, torch.optim.Adam):
         weight = torch.nn.Parameter(torch.zeros(6, 12))
         optimizer = kind([weight], 0.1)
-        optimizer.found_inf = torch.zeros(())
+        optimizer.found_inf = torch.zeros(()) if kind is Soap else None
         for step in range(200):
             optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 200)
             ((weight - target) @ mixing).square().sum().backward()

@@ -1,0 +1,95 @@
+"""Solving with the shipped prior against deepinv's DPIR, and a step through the solver against its unfolded model.
+
+python -m benchmarks.against_deepinv [SIDE]
+
+Both sides run in this one process, on the same cores. DRUNet has random weights, which take as long as trained ones.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import deepinv
+import torch
+from deepinv.physics.functional import gaussian_blur
+
+import fire_train
+from fire_train.runtime.devices import uses_bf16
+from fire_train.runtime.process import prepare_process
+from fire_train.training.history import read_history
+
+STEPS, BATCH, PATCH, CALLS = 12, 4, 64, 7
+
+
+def fastest(work: Callable[[], Any], repeats: int) -> float:
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def blur(side: int) -> Any:
+    noise = deepinv.physics.GaussianNoise(0.01)
+    return deepinv.physics.BlurFFT((3, side, side), gaussian_blur(sigma=(2.0, 2.0)), noise_model=noise)
+
+
+@torch.no_grad()
+def solving(side: int) -> None:
+    physics, prior = blur(side), fire_train.load_bundle("unet_general", precision="auto")
+    y = physics(torch.rand(1, 3, side, side))
+    problem = fire_train.InverseProblem(y, physics, 0.01)
+    ours, theirs = fastest(lambda: fire_train.solve(problem, prior, "gaussian_blur"), 4), {}
+    precisions = (False, True) if uses_bf16("auto", y.device) else (False,)
+    for bf16, layout in product(precisions, (torch.contiguous_format, torch.channels_last)):
+        drunet = deepinv.models.DRUNet(pretrained=None).to(memory_format=layout)
+        drunet.forward = torch.autocast("cpu", enabled=bf16)(drunet.forward)
+        drunet(y[..., :64, :64], 0.1)
+        drunet.register_forward_hook(lambda module, inputs, output: output.float())
+        dpir = deepinv.optim.DPIR(0.01, drunet)
+        theirs[f"{'bf16' if bf16 else 'fp32'}, {layout}"] = fastest(lambda dpir=dpir: dpir(y, physics), 1)  # type: ignore[misc]
+    best = min(theirs, key=theirs.__getitem__)
+    print(
+        f"Deblurring {side} x {side}: ours {ours:.2f} s, DPIR {theirs[best]:.1f} s ({best}): {theirs[best] / ours:.1f}x"
+    )
+
+
+def training() -> None:
+    """The same network, calls and batch. deepinv's has no memory between calls, and meets one fixed blur."""
+    with tempfile.TemporaryDirectory() as folder:
+        unroll = {"calls": CALLS, "restoration": 0, "gray": 0}
+        keys = {"steps": STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
+        fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
+        ours = BATCH / median(row["images_per_second"] for row in read_history(Path(folder, "metrics.csv")))
+    denoiser = fire_train.load_bundle("unet_general", precision="auto").requires_grad_(True).as_denoiser()
+    schedules = {
+        "stepsize": [50.0] * CALLS,
+        "sigma_denoiser": [0.05] * CALLS,
+        "trainable_params": ["stepsize", "g_param"],
+    }
+    model = deepinv.optim.HQS(deepinv.optim.L2(), deepinv.optim.PnP(denoiser), max_iter=CALLS, unfold=True, **schedules)
+    images = deepinv.datasets.TensorDataset(x=torch.rand(STEPS * BATCH, 3, PATCH, PATCH))
+    trainer = deepinv.Trainer(
+        model,
+        blur(PATCH),
+        torch.optim.Adam(model.parameters(), 1e-4, fused=True),
+        torch.utils.data.DataLoader(images, BATCH),
+        **{"epochs": 1, "online_measurements": True, "device": "cpu", "save_path": None, "metrics": None},
+        **{"verbose": False, "show_progress_bar": False},
+    )
+    theirs = fastest(trainer.train, 2) / STEPS
+    print(
+        f"A step of {BATCH} x {PATCH} x {PATCH}, {CALLS} calls: ours {ours:.2f} s, deepinv {theirs:.2f} s: {theirs / ours:.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    prepare_process()
+    solving(int(sys.argv[1]) if sys.argv[1:] else 512)
+    training()
