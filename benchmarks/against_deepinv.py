@@ -84,9 +84,7 @@ def training() -> None:
         **{"verbose": False, "show_progress_bar": False},
     )
     theirs = fastest(trainer.train, 2) / STEPS
-    print(
-        f"A step of {BATCH} x {PATCH} x {PATCH}, {CALLS} calls: ours {ours:.2f} s, deepinv {theirs:.2f} s: {theirs / ours:.2f}x"
-    )
+    print(f"A step with {CALLS} calls: ours {ours:.2f} s, deepinv {theirs:.2f} s: {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

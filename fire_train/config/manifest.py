@@ -15,7 +15,7 @@ from fire_train.config.networks import AnyNetwork
 from fire_train.config.settings import Stored
 from fire_train.config.solvers import DegradingOptions
 from fire_train.errors import FireTrainError
-from fire_train.runtime.downloads import fetch
+from fire_train.runtime.downloads import fetch_latest
 
 FORMAT = 3
 BUNDLE = "prior.safetensors"
@@ -129,8 +129,7 @@ def shipped_bundles() -> dict[str, Path]:
 def bundle_in(path: Path | str) -> Path:
     """A run's folder stands for its bundle, and a shipped prior's name for its file, unless a file has that name."""
     if str(path).startswith("hf://"):
-        instead = "Give hf://OWNER/REPOSITORY/FILE, or a local copy of the file."
-        return fetch(str(path), title=str(path), size=None, instead=instead)
+        return fetch_latest(str(path))
     path = Path(path).expanduser()
     if str(path) in shipped_bundles() and not path.is_file() and not (path / BUNDLE).is_file():
         return shipped_bundles()[str(path)]

@@ -187,9 +187,11 @@ class TrainConfig(MachineOptions):
     def problems(self) -> list[ProblemOptions]:
         """Those of the FiRe runs. A run on the user's own kernels is proved on them."""
         kernels = [str(source) for part in self.degradation.leaves() for source in getattr(part, "kernel", [])]
-        own = {"motion_blur": {"kernel": kernels[0]}} if kernels else {}
-        names = dict.fromkeys(self.validation.problem)
-        return [ProblemOptions.check({"name": name, **own.get(name, {})}) for name in names]
+        names = dict.fromkeys("blur" if kernels and name == "motion_blur" else name for name in self.validation.problem)
+        return [
+            ProblemOptions.check({"name": name, "kernel": kernels[0] if kernels and name == "blur" else None})
+            for name in names
+        ]
 
     def shareable(self) -> dict[str, Any]:
         """For pages and dashboards that other people see: a URL or command can hold a secret, and a path a name."""
