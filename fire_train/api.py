@@ -12,7 +12,7 @@ from torch import Tensor
 from fire_train.cells import cells_of
 from fire_train.config import recipes
 from fire_train.config.problems import STANDARD_NOISE, ProblemOptions
-from fire_train.degradations.foreign import describe_physics
+from fire_train.degradations.foreign import PhysicsSource
 from fire_train.evaluation.scoring import Row
 from fire_train.images import files as images
 from fire_train.images.levels import Span, check_spans, to_unit
@@ -36,10 +36,10 @@ def _with_physics(keys: dict[str, Any]) -> dict[str, Any]:
 
     def problem(given: Any) -> Any:
         own = given if isinstance(given, dict) else {"physics": given} if callable(given) or hasattr(given, "A") else {}
-        if (physics := own.get("physics")) is None:
+        if own.get("physics") is None:
             return given
-        name = getattr(physics, "__name__", type(physics).__name__).replace("<lambda>", "physics")
-        return {"name": name, **describe_physics(physics), **own}
+        source = PhysicsSource(own["physics"])
+        return {**source.problem_keys(), **own, "physics": source}
 
     if "problem" not in keys:
         return keys
@@ -80,7 +80,9 @@ def solve(problem: InverseProblem, priors: Prior | Sequence[Prior], like: str = 
     priors = [priors] if isinstance(priors, Prior) else priors
     name, *lenders = priors[0].lenders(like) if priors else [like]
     keys = {"name": name, "like": next(iter(lenders), None), "noise": problem.highest_noise() or STANDARD_NOISE}
-    (cell,) = cells_of(ProblemOptions.check({**keys, "physics": problem.physics}, under="like"))
+    source = PhysicsSource(problem.physics)
+    source.channels = None  # the measurement tells, and a mask with one channel may serve three
+    (cell,) = cells_of(ProblemOptions.check({**keys, "physics": source}, under="like"))
     plan = Method.fire("FiRe", priors).plan(cell, gray=problem.y.shape[1] != 3)
     return plan.solve(problem, Rng.of(seed, range(len(problem.y)), problem.y.device))
 

@@ -49,7 +49,12 @@ class Cell:
         options = self.degradation.options
         own = max(part.noise[1] for part in options.leaves()) if next(options.leaves()) is not options else 0
         sigma = total_noise(math.hypot(self.noise, own), options.photons)
-        return min(noise_in_rgb(sigma, options.channels != 3 if options.channels else gray), 1)
+        return min(noise_in_rgb(sigma, self.in_planes(gray)), 1)
+
+    def in_planes(self, gray: bool) -> bool:
+        """Whether a gray or coloured picture is measured as gray planes, and not in RGB."""
+        channels = self.degradation.options.channels
+        return channels != 3 if channels else gray
 
     def with_keys(self, **keys: Any) -> "Cell":
         """With some keys of its degradation changed, such as `noise=0.02`."""
@@ -63,6 +68,8 @@ class Cell:
         keys = {key: value for key, value in options.plain().items() if key not in ("noise", "photons")}
         if isinstance(options, MaskFileOptions):
             keys["file"] = hashlib.sha256(options.file.read_bytes()).hexdigest()
+        if self.problem.physics is not None:
+            keys["physics"] = self.problem.physics.digest
         return digest_of(keys)[:16]
 
 

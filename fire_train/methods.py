@@ -13,7 +13,7 @@ from fire_train.cells import Cell
 from fire_train.config.degradations import check_pair
 from fire_train.config.evaluation import MethodOptions, PriorOptions
 from fire_train.config.fields import as_list
-from fire_train.config.problems import STANDARD_NOISE
+from fire_train.config.problems import STANDARD_NOISE, ProblemOptions, check_grid
 from fire_train.config.schedules import blended, mapped, per_iteration
 from fire_train.config.settings import LEAST_NOISE, Resolved, Stored, lookup, resolve
 from fire_train.config.solvers import DegradingOptions, SolverOptions
@@ -39,7 +39,8 @@ def run_solver(settings: Sequence[Any], problem: InverseProblem, priors: Sequenc
     if isinstance(shared, DegradingOptions):
         keys["gammas"] = [per_iteration(own.gamma, iterations) for own, _ in zip(settings, priors, strict=False)]
         priors = [prior.scheduled(own.degradation.schedule) for own, prior in zip(settings, priors, strict=False)]
-    for step in SOLVERS.builders[shared.name](problem, priors, rng=rng, **keys):
+    steps = SOLVERS.builders[shared.name](problem, priors, rng=rng, **keys)
+    for step in [steps] if isinstance(steps, Tensor) else steps:
         yield Step(step, step) if isinstance(step, Tensor) else step
 
 
@@ -79,8 +80,12 @@ class Plan:
         if self.source.origin == "training":
             return "With the settings that its training gave"
         level = self.source.model_copy(update={"noise": self.cell.level(self.gray)}).level
-        if self.source.level != level or self.cell.operator not in self.source.operators:
-            return "Tuned, but not on this operator at this noise level"
+        if self.source.level != level:
+            return "Tuned at another noise level"
+        if not self.source.operators:
+            return "Tuned on an operator that the bundle does not record"
+        if self.cell.operator not in self.source.operators:
+            return "Tuned on another operator"
         return f"Tuned in {self.source.trials} trials" + f" and {self.source.steps} gradient steps" * bool(
             self.source.steps
         )
@@ -166,9 +171,10 @@ class Method:
                 prior.narrowed(**own.degradation) if isinstance(own, DegradingOptions) else prior
                 for prior, own in zip(self.members, typed, strict=False)
             ]
-            for prior in priors:
+            for prior, trained in zip(priors, self.members, strict=True):
                 if prior.is_conditioned:
                     check_pair(prior.restorer.options, cell.degradation.options)
+                    check_grid(prior.restorer.options, trained.degradation.options, cell.degradation.options)
             typed[0].check_use(priors, cell.degradation.options)
         except FireTrainError as error:
             raise FireTrainError(f"{self.label} on {cell.name}: {error}") from error
@@ -183,6 +189,8 @@ class Method:
 
     def _stored(self, cell: Cell, gray: bool) -> list[Resolved]:
         name, noise, problems = self.options.solver.name or "fire", cell.level(gray), cell.problem.names()
+        if (like := cell.problem.like) and not any(e.problem == like for prior in self.holders for e in prior.stored):
+            ProblemOptions.check({"name": like}, under="problem.like")
         if not self.holders:
             return [Resolved(self.kind.untuned(None, max(noise, LEAST_NOISE) / STANDARD_NOISE), None)]
         if self.members[1:]:
@@ -200,6 +208,8 @@ class Method:
             raise FireTrainError(
                 f"solver.gamma has {len(gammas)} values for {len(self.priors)} priors. Give one for each."
             )
+        if (longest := max((len(as_list(gamma)) for gamma in gammas), default=1)) > 1:
+            keys = {"iterations": longest, **keys} if "iterations" in self.kind.key_names() else keys
         places = [n for n, prior in enumerate(self.priors) if prior] or [0]
         typed = [
             own.with_typed({**keys, "gamma": gammas[n]} if gammas else keys)

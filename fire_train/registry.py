@@ -36,8 +36,10 @@ class Registry:
         name = options.model_fields["name"].default  # type: ignore[attr-defined]
         if not isinstance(name, str):
             raise FireTrainError(f'{options.__name__} needs a name: add the field `name: str = "my_{self.kind}"`.')
-        if self.options.setdefault(name, options) is not options:
+        earlier = self.options.get(name, options)  # a notebook's cell that runs again replaces its own class
+        if (earlier.__module__, earlier.__qualname__) != (options.__module__, options.__qualname__):
             raise FireTrainError(f"There is already a {self.kind} named {name}. Give yours another name.")
+        self.options[name] = options
         return options
 
     def register(self, options: Any) -> Callable[[Builder], Builder]:

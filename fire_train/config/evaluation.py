@@ -1,5 +1,6 @@
 """The keys of `eval` and `diagnose`."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
 from fire_train.config.machine import MachineOptions
 from fire_train.config.overrides import Override
-from fire_train.config.problems import FOUR_PROBLEMS, Problems
+from fire_train.config.problems import FOUR_PROBLEMS, Problems, known_problem
 from fire_train.config.solvers import DegradingOptions, Iterations, SolverKeys, check_keys_are_used
 
 DEFAULT_PRIOR = "unet_general"
@@ -49,9 +50,10 @@ class PriorOptions(Options):
 
 def check_keys_reach_a_solver(priors: list[PriorOptions], typed: list[SolverKeys], solvers: list[SolverKeys]) -> None:
     check_keys_are_used(typed, solvers)
-    if any(prior.override.keys() for prior in priors) and not any(
-        issubclass(s.kind, DegradingOptions) for s in solvers
-    ):
+    changed = {prior.name for prior in priors if prior.override.keys()}
+    if changed == {"identity"}:
+        raise ValueError("the identity has no degradation to change or condition")
+    if changed and not any(issubclass(solver.kind, DegradingOptions) for solver in solvers):
         names = ", ".join(solver.name or "fire" for solver in solvers)
         raise ValueError(f"solver={names} applies no degradation, so a prior has none to change or condition")
 
@@ -67,7 +69,9 @@ class MethodOptions(Options):
     def keys_on(self, problem: str) -> SolverKeys:
         return SolverKeys.check({**self.solver.plain(), **self.per_problem.get(problem, {})}, "solver")
 
-    def check_keys(self) -> None:
+    def check_keys(self, problems: Collection[str] = ()) -> None:
+        for name in {*self.per_problem, *self.paper}.difference(problems):
+            known_problem(name)
         if any("name" in keys for keys in self.per_problem.values()):
             raise ValueError(
                 "per_problem changes a solver's keys, not its name. Make another solver a method of its own"
@@ -113,7 +117,7 @@ class EvalConfig(OnImages):
     def _rows_make_sense(self) -> Self:
         for label, method in self.methods.items():
             try:
-                method.check_keys()
+                method.check_keys([problem.name for problem in self.problem])
             except ValueError as error:
                 raise ValueError(f"methods.{label}: {error}") from None
         rows = self.rows()

@@ -19,7 +19,14 @@ def from_format_2(values: dict[str, Any]) -> dict[str, Any]:
         and found.source
         and found.source.level != STANDARD_NOISE
     ]
-    return {**values, "settings": [*recipe, *hiding, *tuned]}
+    # There, a Gaussian blur with no settings got the defaults. Here it would borrow those of a motion blur.
+    served = {entry.problem for entry in (*recipe, *tuned) if entry.solver.name == "fire" and not entry.ensemble}
+    if "motion_blur" in served and "gaussian_blur" not in served:
+        recipe.append(Stored.check({"problem": "gaussian_blur", "solver": "fire"}))
+    provenance = dict(values.get("provenance", {}))
+    if "." in provenance.get("starting_weights", ""):  # the name of the user's file
+        provenance["starting_weights"] = "a weights file"
+    return {**values, "settings": [*recipe, *hiding, *tuned], "provenance": provenance}
 
 
 def _tuned(entry: dict[str, Any]) -> Stored:

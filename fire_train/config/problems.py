@@ -9,7 +9,8 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from fire_train.config.degradations import DegradationOptions, Photons
 from fire_train.config.fields import Fraction, Location, Many, Options, Text, Whole, absolute, as_list
-from fire_train.errors import nearest
+from fire_train.config.networks import NetworkOptions
+from fire_train.errors import FireTrainError, nearest
 from fire_train.registry import DEGRADATIONS
 
 FOUR_PROBLEMS = ("gaussian_blur", "motion_blur", "sr4", "inpainting")
@@ -30,10 +31,22 @@ class MaskFileOptions(DegradationOptions):
 
 
 class PhysicsOptions(DegradationOptions):
-    """A physics of deepinv, or a function from an image's shape to one. Only Python can give it."""
+    """`physics` is a `degradations.foreign.PhysicsSource`, which only Python can give."""
 
     name: str = "physics"
     physics: Any = Field(exclude=True)
+
+    @property
+    def masks(self) -> bool:  # type: ignore[override]
+        return self.physics.masks
+
+    @property
+    def channels(self) -> int | None:  # type: ignore[override]
+        return self.physics.channels
+
+    @property
+    def downscale(self) -> int:
+        return self.physics.downscale
 
     def shown(self) -> Keys:
         return self.plain()
@@ -119,6 +132,8 @@ class ProblemOptions(Options):
     def _known(self) -> Self:
         if len(set(self.noise)) < len(self.noise):
             raise ValueError("noise names the same level twice")
+        if self.physics is not None and not hasattr(self.physics, "for_shape"):
+            raise ValueError("only Python can give a physics: fire_train.evaluate(problem=physics, ...)")
         self.takes()
         return self
 
@@ -158,12 +173,24 @@ def with_lenders(name: str, like: str | None = None, degradation: DegradationOpt
     return [name, *with_lenders(degradation.like if degradation else "blur")]
 
 
-def _problem_name(name: str) -> str:
+def known_problem(name: str) -> str:
+    """`name`, if it is a standard problem or a registered degradation."""
     ProblemOptions.model_construct(name=name, physics=None).takes()
     return name
 
 
-ProblemName = Annotated[str, AfterValidator(_problem_name)]
+ProblemName = Annotated[str, AfterValidator(known_problem)]
+
+
+def check_grid(network: NetworkOptions, trained: DegradationOptions, measured: DegradationOptions) -> None:
+    """Refuse to give an enlarging network pixels that lie elsewhere than those it was trained on."""
+    known = [grid for part in trained.leaves() if (grid := getattr(part, "resize", None))]
+    grid = getattr(measured, "resize", None)
+    if network.upscale > 1 and known and grid not in known and not isinstance(measured, PhysicsOptions):
+        raise FireTrainError(
+            f"This network was trained on the sampling grid of {known[0]}, and the problem has another, so its result "
+            f"would be shifted. Use problem.resize={known[0]}{'' if grid else ' in place of a kernel'}."
+        )
 
 
 def _checked(problems: list[ProblemOptions]) -> list[ProblemOptions]:
@@ -173,7 +200,7 @@ def _checked(problems: list[ProblemOptions]) -> list[ProblemOptions]:
     """
     names = [problem.name for problem in problems]
     if len(set(names)) < len(names):
-        raise ValueError("the same problem is named twice")
+        raise ValueError(f"the same problem is named twice: {max(names, key=names.count)}")
     taken = {(key, str(p.given.get(key))) for p in problems for key in p.takes()}
     for key in (key for p in problems for key, value in p.given.items() if (key, str(value)) not in taken):
         owners = [name for name, each in STANDARD.items() if key in each.keys]

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny, model_v
 from fire_train.config.fields import Options, Whole
 from fire_train.config.overrides import Override
 from fire_train.config.schedules import Scheduled, is_scheduled, mapped
-from fire_train.errors import FireTrainError
+from fire_train.errors import FireTrainError, nearest
 from fire_train.registry import SOLVERS
 
 if TYPE_CHECKING:
@@ -143,7 +143,13 @@ def check_keys_are_used(typed: Sequence[SolverKeys], solvers: Sequence[SolverKey
     used = list(dict.fromkeys(key for kind in kinds.values() for key in keys_of_solver(kind)))
     if unused := {key for solver in typed for key in solver.typed} - set(used):
         known = f" Its keys are {', '.join(used)}" if used else " It has no keys"
+        if used and not any(min(unused) in kind.key_names() for kind in SOLVERS.options.values()):
+            known = f" Did you mean solver.{nearest(min(unused), used)}?"
         raise ValueError(f"solver.{min(unused)} means nothing to {', '.join(kinds)}.{known}")
+    for solver in typed:
+        for key in solver.typed.keys() - solver.own.keys():
+            if not any(other.own.get(key) == solver.typed[key] for other in solvers):
+                raise ValueError(f"solver.{key} means nothing to {solver.name or 'fire'}")
 
 
 class AbsentSolver(SolverOptions):

@@ -43,7 +43,7 @@ def with_photon_noise(problem: InverseProblem, clean: Tensor, photons: Tensor | 
     """`clean` is Ax, and `photons` the count at white. A negative value gets the noise of its size."""
     rates = photons * clean.detach().abs()
     y = problem.y + clean.detach().sign() * (poisson(rates, rng.split("photons")) - rates) / photons
-    noise = (y.new_zeros(len(y)) + problem.sigma).view(-1, 1, 1, 1)
+    noise = (y.new_zeros(len(y)) + problem.sigma).view(-1, *[1] * (y.ndim - 1))
     sigma = total_noise(noise, photons)
     weights = partial(photon_weights, photons=photons, noise=noise, sigma=sigma)
     return replace(problem, y=y, sigma=sigma.flatten(), weights=weights)

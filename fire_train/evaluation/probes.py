@@ -14,11 +14,11 @@ ADJOINT_TOLERANCE = 0.02
 def probe(degradation: Degradation, gray: bool, size: tuple[int, ...], device: torch.device) -> list[str]:
     """A few rounded numbers that change if the measurement does. An adjoint that does not match A is refused."""
     rng = Rng.of(0, ["probe"], device)
-    x = degradation.subject(rng.uniform(1 if gray else 3, *size), rng)
+    divisible = (side + -side % degradation.options.downscale for side in size)
+    x = degradation.subject(rng.uniform(1 if gray else 3, *divisible), rng)
     problem = degradation(x, rng)
     y, physics = problem.y, problem.physics
-    linear = all(part.linear for part in degradation.options.leaves())
-    if isinstance(physics, Physics) and linear and degradation.options.downscale == 1:
+    if all(part.linear for part in degradation.options.leaves()):
         _check_adjoint(physics, x - x.mean(), degradation.options.name)
     patterns = rng.split("patterns").uniform(2, *y.shape[1:])[0] - 0.5
     return [f"{value:.3g}" for value in (y * patterns).flatten(1).sum(1).tolist()]

@@ -98,12 +98,14 @@ def evaluate(config: EvalConfig) -> list[Row]:
 
 def reaches(folder: Path, out: Path) -> bool:
     """Whether looking through `folder` would find what is written to `out`, also by way of a link."""
-    links = (Path(parent, name) for parent, names, _ in os.walk(folder) for name in names)
-    roots = (folder, *(path for path in links if path.is_symlink()))
-    real = out.resolve()
-    return any(
-        real.is_relative_to(root := path.resolve()) or (path != folder and root.is_relative_to(real)) for path in roots
-    )
+    real, top, seen = out.resolve(), folder.resolve(), set()
+    for parent, folders, _ in os.walk(folder, followlinks=True):
+        if (here := Path(parent).resolve()) in seen:
+            folders.clear()
+        elif real.is_relative_to(here) or (here.is_relative_to(real) and not here.is_relative_to(top)):
+            return True
+        seen.add(here)
+    return False
 
 
 def _method(label: str, options: MethodOptions, load: PriorLoader, may_be_missing: bool) -> Method:

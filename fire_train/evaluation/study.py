@@ -183,8 +183,8 @@ class Study:
         precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.members}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
-        grays = {case.gray for case in self.cases}
-        mixed = "Gray images are measured and scored in one channel." * (len(grays) > 1)
+        grays = {cell.in_planes(case.gray) for cell in self.cells for case in self.cases}
+        mixed = "Gray images and problems are scored in one channel." * (len(grays) > 1)
         scoring = [self.scorer.protocol.describe(gray=all(grays)), mixed, lpips]
         return " ".join(filter(None, [count, *scoring, networks, f"Problems: {problems}.{wraps}", self.paper_note]))
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from fire_train.config.degradations import DegradationOptions, check_pair
+from fire_train.config.problems import check_grid
 from fire_train.config.solvers import SolverOptions
-from fire_train.errors import FireTrainError
 from fire_train.registry import SOLVERS
 from fire_train.solvers import Step
 
@@ -26,13 +26,7 @@ class DirectOptions(SolverOptions):
     def check_use(self, priors: Sequence[Prior], measured: DegradationOptions) -> None:
         network, trained = priors[0].restorer.options, priors[0].degradation.options
         check_pair(network, measured)
-        grid = getattr(measured, "resize", None)
-        known = {getattr(part, "resize", None) for part in trained.leaves()} - {None}
-        if network.input == "y" and grid and known and grid not in known:
-            raise FireTrainError(
-                f"This network was trained on the sampling grid of {(own := known.pop())}, and the problem has that of "
-                f"{grid}, which lies up to a pixel away. Add problem.resize={own}."
-            )
+        check_grid(network, trained, measured)
 
 
 @SOLVERS.register(DirectOptions)

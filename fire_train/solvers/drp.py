@@ -65,6 +65,8 @@ def drp(
     measured = physics.A_adjoint(problem.y)
     for n, (prior, gamma, count) in enumerate(zip(priors, gammas, stages or [iterations] * len(priors), strict=True)):
         factor = prior.degradation.options.downscale
+        if prior.degradation.options.photons:
+            prior = prior.narrowed(photons=None).scheduled(prior.schedule)
         terms = prior.through(problem, count, noise=0.0)
         for k, (term, step, weight) in enumerate(
             zip(terms, *(per_iteration(v, count) for v in (gamma, mu)), strict=True)

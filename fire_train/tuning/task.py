@@ -45,7 +45,7 @@ class Task:
 
     def _crops(self, count: int, seed: int) -> list[Case]:
         """A physics that was made for one size meets whole images."""
-        whole = hasattr(self.cells[0].problem.physics, "A")
+        whole = (source := self.cells[0].problem.physics) is not None and source.is_fixed
         return crops_of(
             self.images,
             min(count, len(self.images)) if whole else count,

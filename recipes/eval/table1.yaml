@@ -3,7 +3,10 @@
 recipe: table1
 problem: [gaussian_blur, motion_blur, sr4]
 clamp: false
-paper_note: The paper's figures are for its own 20 images of BSD, which it does not list, so they are only a guide.
+paper_note: >-
+  The paper's figures are for its own 20 images of BSD, which it does not list, so they are only a guide. The paper
+  lists 20 iterations for DPIR and 30 for DRP. Here DPIR takes the 8 of its own schedule, and DRP 30 with its first
+  prior and 5 with its second.
 
 bundles:
   restormer_gauss: runs/restormer_gauss/prior.safetensors
