@@ -40,6 +40,18 @@ def testdata():
     return Path(folder).resolve()
 
 
+@pytest.fixture
+def plugins():
+    """What the test registers is forgotten after it."""
+    from fire_train import registry
+
+    before = set(registry.plugin_digests)
+    yield
+    for kind, name in (key.split(" ", 1) for key in set(registry.plugin_digests) - before):
+        (own,) = (each for each in vars(registry).values() if getattr(each, "kind", None) == kind)
+        del own.options[name], own.builders[name], registry.plugin_digests[f"{kind} {name}"]
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     from support import photo_folder

@@ -12,12 +12,17 @@ import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
 
+from fire_train.cells import cells_of
 from fire_train.cli import main
 from fire_train.config.degradations import NoiseOptions
+from fire_train.config.evaluation import MethodOptions
 from fire_train.config.networks import RestormerOptions
 from fire_train.config.overrides import narrow
+from fire_train.config.problems import ProblemOptions
+from fire_train.config.settings import Stored
 from fire_train.degradations import build_degradation
 from fire_train.images.files import write_image
+from fire_train.methods import Method
 from fire_train.networks.restorer import scratch_restorer
 from fire_train.prior import Prior
 from fire_train.weights.bundle import read_tensors, save_bundle
@@ -62,6 +67,29 @@ def tiny_prior(name="gaussian_blur", seed=0, **keys):
     with torch.no_grad():
         restorer.network.output.weight.normal_(0, 0.01, generator=torch.Generator().manual_seed(seed))
     return Prior(restorer, degradation(name, **keys)).eval()
+
+
+def with_settings(prior, *entries):
+    """`prior`, storing these alone. Each is the keys of a `Stored`."""
+    return Prior(prior.restorer, prior.degradation, [Stored.check(entry) for entry in entries])
+
+
+def plan_for(priors, problem, gray=False, **method):
+    """What `eval` would run for these keys of a problem and of a method."""
+    options = MethodOptions.check({"prior": ["a"] * len(priors), **method})
+    return Method("a", options, priors).plan(cells_of(ProblemOptions.check(problem))[0], gray)
+
+
+def write_matlab_cells(path, kernels):
+    """A row of cells named `kernels`, as MATLAB 7.3 writes it: HDF5 after 512 bytes of text, with the axes reversed."""
+    import h5py
+
+    with h5py.File(path, "w", userblock_size=512) as file:
+        cells = [file.create_dataset(f"#refs#/{n}", data=kernel.T).ref for n, kernel in enumerate(kernels)]
+        file.create_dataset("kernels", data=np.array(cells, h5py.ref_dtype)[:, None]).attrs["MATLAB_class"] = b"cell"
+    with Path(path).open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    return path
 
 
 def tiny_bundle(path, *arguments, **keys):
@@ -129,10 +157,17 @@ def same_weights(first, second):
 
 
 def imports():
-    """Each import in the package: its top-level owner, and the dotted name as a list."""
+    """Each import that the package runs: the importing module, and the dotted name as a list."""
+
+    def running(node):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            if not (isinstance(child, ast.If) and getattr(child.test, "id", "") == "TYPE_CHECKING"):
+                yield from running(child)
+
     for path in (ROOT / "fire_train").rglob("*.py"):
-        owner = path.relative_to(ROOT / "fire_train").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
+        owner = ".".join(path.relative_to(ROOT / "fire_train").with_suffix("").parts)
+        for node in running(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 yield from ((owner, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
             elif isinstance(node, ast.Import):

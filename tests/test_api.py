@@ -1,7 +1,7 @@
 import deepinv
 import pytest
 import torch
-from support import batch, column, picture, run
+from support import batch, column, picture, run, with_settings
 
 import fire_train
 from fire_train.evaluation.metrics import psnr
@@ -14,7 +14,7 @@ from fire_train.images.files import write_image
 def test_solve_takes_deepinvs_physics_in_gray_and_colour(channels, like, keys, learnt):
     torch.manual_seed(0)
     x, prior = batch(2, 32, 32)[:, :channels].contiguous(), fire_train.load_bundle(learnt)
-    prior.solvers = {like: prior.settings(like).model_copy(update={"degradation": keys, "output": "u"})}
+    prior = with_settings(prior, {"problem": like, "solver": {"degradation": keys, "output": "u"}})
     physics = {
         "gaussian_blur": lambda: deepinv.physics.BlurFFT(
             x.shape[1:], deepinv.physics.functional.gaussian_blur(sigma=(1.5, 1.5))
@@ -50,7 +50,15 @@ def test_a_gray_image_is_measured_once_and_not_three_times(tmp_path):
     write_image(tmp_path / "in/gray.png", picture(0, 64, 64)[..., :1])
     write_image(tmp_path / "in/colour.png", picture(1, 64, 64))
     problem = ["problem=gaussian_blur", "problem.sigma=0", "problem.noise=0.02"]
-    run("eval", "solver=none", f"images={tmp_path / 'in'}", *problem, "y_channel=true", f"out={tmp_path / 'e'}")
+    run(
+        "eval",
+        "prior=identity",
+        "solver=none",
+        f"images={tmp_path / 'in'}",
+        *problem,
+        "y_channel=true",
+        f"out={tmp_path / 'e'}",
+    )
     colour, gray = column(tmp_path / "e/results.csv", "psnr")
     assert gray == pytest.approx(35.3, abs=0.2)  # 0.02, on luma's range of 219 / 255
     assert colour == pytest.approx(35.3 + 3.5, abs=0.2)  # luma averages independent noise

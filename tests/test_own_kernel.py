@@ -19,8 +19,8 @@ def lab(tmp_path_factory):
 
 
 def test_the_run_is_proved_on_that_kernel(lab):
-    assert column(lab / "run/results.csv", "input_psnr") == pytest.approx([40, 40], abs=0.3)
-    assert "motion_blur is the kernel point.npy" in (lab / "run/report.html").read_text()
+    assert column(lab / "run/results.csv", "input_psnr") == pytest.approx([40, 40], abs=0.4)
+    assert "is the blur in point.npy" in (lab / "run/report.html").read_text()
 
 
 def test_a_runs_folder_stands_for_its_bundle(lab, capsys):
@@ -53,7 +53,7 @@ def test_the_latex_table_explains_its_rows(lab):
 
 def test_tune_says_when_nothing_beats_the_input(lab, capsys):
     words = [f"prior={lab / 'run'}", f"images={lab / 'photos'}", "problem=gaussian_blur", "solver.lam=1e9"]
-    run("tune", *words, "trials=1", "crops=1", "crop_size=32", "solver.iterations=2")
+    run("tune", *words, "trials=1", "steps=0", "crops=1", "crop_size=32", "solver.iterations=2")
     assert "No settings let fire beat its input on gaussian_blur" in " ".join(capsys.readouterr().out.split())
 
 

@@ -8,7 +8,7 @@ from scipy import ndimage
 from support import batch, degradation
 from torch.testing import assert_close
 
-from fire_train.physics import Choice, Convolution, Mask, Physics
+from fire_train.physics import Choice, Convolution, Identity, Mask, Physics
 
 
 def operators(height, width, factor, kernel_size, seed):
@@ -18,7 +18,9 @@ def operators(height, width, factor, kernel_size, seed):
     size = (height * factor, width * factor)
     mask = Mask(torch.rand(2, 1, *size, generator=generator) > 0.5)
     mixed = Choice([mask, Convolution(kernels, size)], torch.tensor([1, 0]))
-    return [Physics(), mask, Convolution(kernels, size, factor), mixed], torch.rand(2, 3, *size, generator=generator)
+    return [Physics(), Identity(), mask, Convolution(kernels, size, factor), mixed], torch.rand(
+        2, 3, *size, generator=generator
+    )
 
 
 SHAPES = (st.integers(1, 9), st.integers(1, 9), st.integers(1, 4), st.integers(1, 12), st.integers(0, 99))

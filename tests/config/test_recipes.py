@@ -49,7 +49,8 @@ def test_the_recipes_degradations():
 
 
 def test_every_other_shipped_file_is_valid():
-    assert all(eval_config({"recipe": name, "images": "."}).rows() for name in shipped_recipes("eval"))
+    given = {"images": ".", "problem.kernel": "k.mat"}
+    assert all(eval_config({"recipe": name, **given}).rows() for name in shipped_recipes("eval"))
     assert all(import_config({"recipe": name, "out": "a"}).solvers for name in shipped_recipes("priors"))
 
 
@@ -116,21 +117,22 @@ def test_order_is_recipe_preset_arguments_and_a_copy_is_the_same_recipe(tmp_path
 
 def test_solver_settings_stay_inside_what_is_trained():
     narrower = config("recipe=restormer_gauss", "degradation.sigma=[0.5,2]", "degradation.noise=[0.01,0.02]")
-    assert narrower.solvers["gaussian_blur"].degradation == {
+    assert narrower.solvers["gaussian_blur"].degradation.plain() == {
         "name": "gaussian_blur",
         "sigma": [0.5, 2],
         "noise": [0.01, 0.01],
     }
     other = config("recipe=restormer_gauss", "degradation.quality=30", "degradation=jpeg")
     assert (other.degradation.quality, other.degradation.noise) == ((30, 30), (0.001, 0.1))
-    assert other.solvers["motion_blur"].degradation == {"name": "jpeg", "noise": [0.05, 0.05]}
+    assert other.solvers["motion_blur"].degradation.plain() == {"name": "jpeg", "noise": [0.05, 0.05]}
 
 
 @pytest.mark.parametrize("preset", [[], ["preset=demo"]])
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_any_recipe_takes_another_degradation(recipe, preset):
     solvers = config(f"recipe={recipe}", *preset, "degradation=brush_mask").solvers
-    assert {settings.degradation["name"] for settings in solvers.values()} == {"brush_mask"}
+    named = config(f"recipe={recipe}", *preset).solvers
+    assert {settings.degradation["name"] for settings in solvers.values()} == ({"brush_mask"} if named else set())
 
 
 @pytest.mark.parametrize(
@@ -202,20 +204,49 @@ def test_evaluation_keys_reach_lists(capsys):
     ]
     run("eval", "images=x", *words, "solver.gamma=[0.2,0.8]", "--dry-run")
     resolved = yaml.safe_load(capsys.readouterr().out)
-    assert [problem["noise"] for problem in resolved["problem"]] == [0.05, 0.05]
-    assert [prior["condition"] for prior in resolved["prior"]] == [False, True]
-    assert resolved["solver"] == [{"name": "fire", "gamma": [0.2, 0.8]}]
+    assert [problem["noise"] for problem in resolved["problem"]] == [[0.05], [0.05]]
+    assert [prior.get("condition") for prior in resolved["prior"]] == [None, True]
+    assert [problem.get("kernel") for problem in resolved["problem"]] == [None, "/k.npy"]
+    assert resolved["solver"] == [{"gamma": "[0.2,0.8]"}]
 
 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("prior=identity problem=gaussian_blur problem.kernel=k.npy", "belongs to problem=motion_blur"),
+        ("prior=identity problem=gaussian_blur problem.kernel=k.npy", "belongs to problem=blur"),
         ("prior=identity solver.tau=1", "means nothing to fire"),
         ("prior=identity solver.lamda=1", "Did you mean solver.lam?"),
         ("prior=identity problem=deblur", "gaussian_blur"),
-        ("problem=sr4", "needs a prior"),
+        ("problem=inpainting problem.mask=brush problem.p=0.3", "means nothing to another mask"),
+        ("problem=sr2 problem.kernel=k.npy problem.resize=matlab", "which problem.kernel replaces"),
+        ("problem=blur problem.angles=8", "belongs to problem=ct"),
+        ("problem=ct problem.angels=8", "Did you mean problem.angles?"),
+        ("problem=ct problem.angles=0", "problem.angles: expected greater than or equal to 1"),
+        ("problem=blur problem.noise=[0.01,0.01]", "the same level twice"),
+        ("problem=blur problem.physics=blur", "only Python can give a physics"),
+        ("solver=[fire,tv] solver.1.lam=3", "solver.lam means nothing to tv"),
+        ("solver=tv prior.degradation.noise=0.1", "applies no degradation"),
+        ("prior=identity prior.condition=true", "the identity has no degradation"),
+        ("prior.condition=true prior.degradation.condition=false", "contradict each other"),
+        ("methods.a.solver.tau=1", "methods.a: solver.tau means nothing to fire"),
+        ("methods.a.per_problem.sr4.tau=1", "methods.a: solver.tau means nothing to fire"),
+        ("methods.a.per_problem.sr4.name=pnp", "not its name"),
+        ("methods.a.per_problem.sr44.lam=1", "Did you mean sr4?"),
+        ("methods.a.paper.sr44=20", "Did you mean sr4?"),
+        ("recipe=levin", "add problem.kernel=FILE"),
     ],
 )
 def test_an_evaluation_key_that_would_be_ignored_is_refused(words, said, capsys):
     assert said in refusal(capsys, "eval", "images=x", *words.split())
+
+
+def test_a_solver_that_is_typed_beside_a_table_adds_its_row():
+    rows = eval_config({"recipe": "table1", "images": ".", "solver": "pnp"}).rows()
+    assert [row.solver.name for row in rows.values()] == ["drp", "fire", "dpir", "diffpir", "pnp"]
+
+
+@pytest.mark.parametrize("recipe", ["table1", "table1_imnet"])
+def test_table_1_says_where_its_iterations_differ_from_the_papers(recipe):
+    table = eval_config({"recipe": recipe, "images": "."})
+    assert table.methods["DRP"].solver.typed["stages"] == ["30", "5"]
+    assert "20 iterations for DPIR and 30 for DRP. Here DPIR takes the 8" in table.paper_note

@@ -3,10 +3,8 @@
 import deepinv
 import pytest
 import torch
-from fire_train.solvers.denoising import diffpir, dpir
-from fire_train.solvers.scaled import drp, sharp
 from published_forms import small_network
-from support import batch, degradation, tiny_prior
+from support import batch, degradation, plan_for, tiny_prior
 from torch.testing import assert_close
 
 from fire_train.config.networks import LamaOptions, NetworkOptions
@@ -16,6 +14,8 @@ from fire_train.physics import Convolution
 from fire_train.prior import Prior
 from fire_train.problem import InverseProblem
 from fire_train.rng import Rng, derive
+from fire_train.solvers.diffpir import diffpir
+from fire_train.solvers.dpir import dpir
 from fire_train.solvers.fire import fire_hqs
 
 SIZE = (6, 8)
@@ -79,6 +79,40 @@ def test_fire_reaches_the_fixed_point_of_an_ensemble_on_any_physics(physics):
     check(step.u, x - residual @ x)
 
 
+def test_a_schedule_gives_each_iteration_its_own_values_and_a_constant_one_is_algorithm_1():
+    prior, lams, gammas = linear_prior(BLURS[0]), [0.5, 8, 2], [0, 0.9, 0.4]
+    x, steps = A.T @ Y, plan_for([prior], "blur", solver={"lam": lams, "gamma": gammas, "average": False}).steps
+    for step, lam, gamma in zip(steps(PROBLEM, RNG), lams, gammas, strict=True):
+        x = torch.linalg.solve(lam * A.T @ A + EYE, lam * A.T @ Y + x - gamma * (x - 0.9 * H @ x))
+        check(step.x, x)
+    assert prior.restorer.calls == 2
+
+    noisy = tiny_prior(sigma=[0.5, 2], noise=0.03)
+    scheduled = noisy.narrowed(schedule={"strength": [1] * 3, "noise": [0.03] * 3})
+    constant = last(fire_hqs(PROBLEM, [noisy], lam=5, gammas=[0.5], iterations=3, rng=RNG))
+    assert_close(last(fire_hqs(PROBLEM, [scheduled], lam=[5] * 3, gammas=[[0.5] * 3], iterations=3, rng=RNG)), constant)
+
+
+def test_a_schedule_sets_the_degradations_strength_and_noise_and_the_level_told():
+    x, prior = batch(), tiny_prior(sigma=2, noise=0.1)
+    terms = prior.narrowed(schedule={"strength": [0.25, 1], "noise": [0.04, 0], "level": [0.2, 0.3]}).through(
+        PROBLEM, 2
+    )
+    for term, sigma, noise, level in zip(terms, (0.5, 2), (0.04, 0), (0.2, 0.3), strict=True):
+        drawn = term.degradation(x, RNG)
+        assert_close(drawn.y, degradation("gaussian_blur", sigma=sigma, noise=noise)(x, RNG).y)
+        assert drawn.sigma.tolist() == pytest.approx([level] * 2)
+
+
+@pytest.mark.parametrize("photons", [None, 50])
+def test_drp_adds_no_noise_of_a_mixtures_parts_and_no_photon_noise(photons):
+    parts = [{"name": "kernels", "values": [BLURS[0]], "noise": 0.1}] * 2
+    noisy = Prior(linear_prior(BLURS[0]).restorer, degradation("mixture", of=parts, photons=photons))
+    keys = {"name": "drp", "iterations": 3}
+    results = [plan_for([prior], "blur", solver=keys).solve(PROBLEM, RNG) for prior in (noisy, linear_prior(BLURS[0]))]
+    assert_close(*results)
+
+
 def test_pnp_applies_no_degradation():
     step = last(fire_hqs(PROBLEM, [linear_prior(BLURS[0], 0.5).undegraded()], lam=5, gammas=[1], iterations=30))
     check(step.x, torch.linalg.solve(5 * A.T @ A + 0.5 * EYE, 5 * A.T @ Y))
@@ -118,14 +152,14 @@ def test_the_shift_is_at_most_a_tenth_and_absent_last_time():
 
 
 def test_sharp_reaches_its_stationary_point():
-    step = last(sharp(PROBLEM, [linear_prior(BLURS[0], 0.5)], step=1.0, tau=0.8, gammas=[1], iterations=600, rng=RNG))
+    plan = plan_for([linear_prior(BLURS[0], 0.5)], "blur", solver={"name": "sharp", "tau": 0.8, "iterations": 600})
+    step = last(plan.steps(PROBLEM, RNG))
     check(step.x, torch.linalg.solve(A.T @ A + 0.8 * H.T @ H @ (EYE - 0.5 * H), A.T @ Y))
 
 
 def test_drp_takes_each_priors_scaled_proximal_steps_in_turn():
-    steps = drp(
-        PROBLEM, [linear_prior(k) for k in BLURS], mu=0.5, gammas=[0.4, 0.2], stages=[3, 2], cg_iterations=80, rng=RNG
-    )
+    keys = {"name": "drp", "mu": 0.5, "gamma": [0.4, 0.2], "stages": [3, 2], "cg_iterations": 80}
+    steps = plan_for([linear_prior(k) for k in BLURS], "blur", solver=keys).steps(PROBLEM, RNG)
     x = A.T @ Y
     for step, (blur, gamma) in zip(steps, [(H, 0.4)] * 3 + [(G, 0.2)] * 2, strict=True):
         z = x - gamma * (x - 0.9 * blur @ x)
@@ -150,13 +184,17 @@ def denoising():
 def test_dpir_is_deepinvs(denoising):
     network, prior, problem, physics = denoising
     assert_close(
-        last(dpir(problem, prior)).x, deepinv.optim.DPIR(0.03, network)(problem.y, physics), atol=1e-4, rtol=1e-3
+        last(dpir(problem, [prior], data_weight=[1] * 8, rng=RNG[:1])).x,
+        deepinv.optim.DPIR(0.03, network)(problem.y, physics),
+        atol=1e-4,
+        rtol=1e-3,
     )
 
 
+@torch.no_grad()
 def test_diffpir_is_deepinvs_and_follows_the_seed(denoising):
     network, prior, problem, physics = denoising
-    ours = last(diffpir(problem, prior, lam=7, zeta=0.3, iterations=5, rng=RNG[:1])).x
+    ours = last(diffpir(problem, [prior], lam=7, zeta=0.3, iterations=5, rng=RNG[:1])).x
     torch.manual_seed(derive(RNG.salt, int(RNG.keys[0])))
     theirs = deepinv.sampling.DiffPIR(network, deepinv.optim.L2(), 0.03, 5, 0.3, 7)(problem.y, physics)
     assert_close(ours, theirs, atol=2e-3, rtol=0)
@@ -165,8 +203,8 @@ def test_diffpir_is_deepinvs_and_follows_the_seed(denoising):
 def test_both_are_finite_without_noise(denoising):
     _, prior, problem, _ = denoising
     noiseless = InverseProblem(problem.y, problem.physics, 0.0)
-    assert last(dpir(noiseless, prior)).x.isfinite().all()
-    assert last(diffpir(noiseless, prior, lam=7, zeta=0.3, iterations=3, rng=RNG[:1])).x.isfinite().all()
+    assert last(dpir(noiseless, [prior], data_weight=[1] * 8, rng=RNG[:1])).x.isfinite().all()
+    assert last(diffpir(noiseless, [prior], lam=7, zeta=0.3, iterations=3, rng=RNG[:1])).x.isfinite().all()
 
 
 @pytest.mark.cuda

@@ -7,15 +7,20 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from support import ROOT, TINY, batch, refusal, rows, run, tiny_bundle, tiny_prior
+from support import ROOT, TINY, batch, plan_for, refusal, rows, run, tiny_bundle, tiny_prior
 
 import fire_train
 from fire_train.config.manifest import read_manifest
 from fire_train.errors import FireTrainError
+from fire_train.evaluation.cases import Case
+from fire_train.evaluation.metrics import Protocol
+from fire_train.evaluation.scoring import Scorer
+from fire_train.images.files import NamedImage, read_image
 from fire_train.rng import Rng
 from fire_train.weights.bundle import load_bundle, read_tensors, save_bundle
 
 FIXTURES = ROOT / "tests/fixtures"
+KERNEL_FILE = {"name": "kernels", "kernel": "/a"}
 
 
 def test_a_round_trip_is_identical_and_needs_no_lightning(tmp_path):
@@ -48,25 +53,24 @@ def test_a_bundle_holds_kernels_but_no_path(photos, tmp_path, capsys):
     capsys.readouterr()
     run("inspect", bundle)
     shown = yaml.safe_load(capsys.readouterr().out)
-    assert (shown["provenance"]["starting_weights"], shown["provenance"]["steps"]) == ("start.safetensors", 1)
+    assert (shown["provenance"]["starting_weights"], shown["provenance"]["steps"]) == ("another bundle", 1)
     assert shown["network"]["values"] == sum(tensor.numel() for tensor in read_tensors(bundle).values())
 
 
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": 3, "novel": 1}, "newer than this release"),
+        ({"format": 4, "novel": 1}, "newer than this release"),
         ({"format": None}, "damaged"),
         ({"network": {"name": "os.system"}}, "no network named"),
         ({"network": {"name": "restormer", "width": 10**6}}, "less than or equal to 256"),
         ({"network": {"name": "restormer", "width": 256, "blocks": [32] * 4}}, "needs"),
         ({"network": {"name": "restormer", "width": 8}}, "do not fit"),
         ({"degradation": {"name": "kernels", "kernel": ["/etc/hostname"]}}, "not their paths"),
-        ({"solvers": {"sr4": {"degradation": {"name": "kernels", "kernel": "/etc/hostname"}}}}, "not their paths"),
-        (
-            {"tuned": [{"problem": "sr4", "solver": "fire", "degradation": {"name": "kernels", "kernel": "/a"}}]},
-            "not their paths",
-        ),
+        ({"settings": [{"problem": "sr4", "solver": {"degradation": KERNEL_FILE}}]}, "not their paths"),
+        ({"format": 1, "solvers": {"sr4": {"degradation": KERNEL_FILE}}}, "not their paths"),
+        ({"format": 2, "tuned": [{"problem": "sr4", "solver": "fire", "degradation": KERNEL_FILE}]}, "not their paths"),
+        ({"format": 2, "tuned": [3]}, "cannot be used"),
         ({"provenance": {"trained_on": "AAAA"}}, "16 bytes each"),
         ({"degradation": {"name": "mask_file", "file": "/etc/hostname"}}, "no degradation named"),
         ({"degradation": {"name": "gaussian_blur", "size": 10**6 + 1}}, "255"),
@@ -105,14 +109,79 @@ def test_every_format_still_gives_its_output(version, name):
     pair = safetensors.torch.load_file(FIXTURES / f"format-{version}/outputs.safetensors")
     prior = load_bundle(FIXTURES / f"format-{version}/{name}.safetensors")
     torch.testing.assert_close(prior(pair["x"], Rng.of(0, [0])), pair[name], atol=1e-4, rtol=0)
-    assert all(prior.narrowed(**settings.degradation) for settings in prior.solvers.values())
+    assert all(prior.narrowed(**prior.settings(entry.problem).degradation) for entry in prior.stored)
 
 
 def test_format_2_keeps_its_tuned_settings_and_knows_its_images(tmp_path):
     bundle = FIXTURES / "format-2/unet.safetensors"
     settings = load_bundle(bundle).settings("sr4")
-    assert (settings.lam, settings.gamma, settings.degradation) == (56, 0.7, {"condition": True, "noise": 0.0045})
+    assert (settings.lam, settings.gamma, settings.degradation.plain()) == (
+        56,
+        0.7,
+        {"condition": True, "noise": 0.0045},
+    )
     photos = FIXTURES / "format-1/photos"
     run("eval", f"prior={bundle}", f"images={photos}", "problem=sr4", "solver=dpir", f"out={tmp_path}")
     assert sorted(row["seen"] for row in rows(tmp_path / "results.csv")) == [*["trained and tuned"] * 2, "tuned"]
     assert "data_weight 7.08" in (tmp_path / "report.html").read_text()
+    assert "Tuned on an operator that the bundle does not record" in (tmp_path / "table.md").read_text()
+
+
+def edited(path, source, **changes):
+    """A copy of a bundle with some entries of its manifest replaced."""
+    with safetensors.safe_open(source, "pt") as file:
+        manifest = json.loads(file.metadata()["fire_train"])
+    changed = {key: change(manifest[key]) for key, change in changes.items()}
+    safetensors.torch.save_file(read_tensors(source), path, {"fire_train": json.dumps(manifest | changed)})
+    return path
+
+
+TUNED_AT_MORE_NOISE = {"tuned": lambda entries: [{**entry, "noise": 0.05} for entry in entries]}
+
+
+@pytest.mark.parametrize(
+    ("names", "changes", "noise", "gray", "expected"),
+    [
+        ("1/restormer", {}, 0.01, False, {"gaussian_blur": 26.724, "sr2": 31.3}),
+        ("1/lama", {}, 0.01, False, {"motion_blur": 26.094, "inpainting": 19.806}),
+        ("1/imported", {}, 0.01, False, {"motion_blur": 28.593, "sr4": 23.313}),
+        ("2/unet", {}, 0.01, False, {"gaussian_blur": 21.134, "motion_blur": 28.243, "sr2": 31.659}),
+        ("2/unet", {}, 0.04, False, {"motion_blur": 24.311, "sr4": 21.147, "inpainting": 20.956}),
+        ("2/unet", {}, 0.01, True, {"gaussian_blur": 24.306, "sr4": 23.665}),
+        ("2/unet", TUNED_AT_MORE_NOISE, 0.01, False, {"motion_blur": 25.079, "sr4": 23.975}),
+        ("2/unet", TUNED_AT_MORE_NOISE, 0.03, False, {"motion_blur": 18.986, "sr2": 26.996}),
+        ("2/unet", {"solvers": lambda recipe: {}}, 0.01, False, {"gaussian_blur": 26.694, "inpainting": 25.738}),
+        ("2/unet 1/imported", {}, 0.02, False, {"gaussian_blur": 20.257, "sr4": 21.93}),
+    ],
+)
+def test_earlier_formats_give_the_fire_results_of_their_release(names, changes, noise, gray, expected, tmp_path):
+    """The PSNRs come from the last release that wrote format 2."""
+    sources = (FIXTURES / f"format-{name}.safetensors" for name in names.split())
+    priors = [load_bundle(edited(tmp_path / source.name, source, **changes)) for source in sources]
+    pixels = read_image(FIXTURES / "format-1/photos/0.png")
+    case = Case.of(NamedImage("0", pixels[..., [0, 0, 0]] if gray else pixels))
+    scorer = Scorer(Protocol(clamp=False), torch.device("cpu"), brief=True)
+    for problem, score in expected.items():
+        ((row, _),) = scorer.score(plan_for(priors, {"name": problem, "noise": noise}, gray), [case], 0)
+        assert row.psnr == pytest.approx(score, abs=0.005), problem
+
+
+def test_a_bundle_alone_tells_nothing_of_its_images_or_of_the_file_that_it_started_from(tmp_path):
+    named = {"provenance": lambda old: {**old, "starting_weights": "patient_7.pth"}}
+    old = edited(tmp_path / "old.safetensors", FIXTURES / "format-2/unet.safetensors", **named)
+    known, photos, new = read_manifest(old).provenance, FIXTURES / "format-1/photos", tmp_path / "new.safetensors"
+    budget = ["trials=1", "steps=0", "crops=1", "solver.iterations=1"]
+    run("tune", f"prior={old}", f"images={photos}", "problem=sr2", *budget, f"out={new}")
+    for secret in (known.trained_on, known.tuned_on, known.data_fingerprint, "patient_7", str(tmp_path)):
+        assert secret.encode() not in new.read_bytes()
+    assert read_manifest(new).provenance.trained_on == known.trained_on
+    (tmp_path / "new.images.json").unlink()
+    alone = read_manifest(new).provenance
+    assert (alone.trained_on, alone.tuned_on, alone.data_fingerprint) == ("", "", None)
+
+
+def test_a_runs_folder_starts_a_run_as_it_serves_as_a_prior(photos, tmp_path):
+    start = tiny_bundle(tmp_path / "a/prior.safetensors", seed=3)
+    words = ["recipe=restormer_motion", f"init={start.parent}", "patch_size=16", "batch_size=1", "lr=1e-12"]
+    run(*words, f"data={photos}", "steps=1", "validate=false", f"out={tmp_path / 'b'}")
+    torch.testing.assert_close(read_tensors(tmp_path / "b/prior.safetensors"), read_tensors(start))
