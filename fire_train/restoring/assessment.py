@@ -36,7 +36,10 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
     if kernel is None or not measurement.is_blurred or side < max(SMALLEST_SIDE, 1.5 * max(kernel.shape)):
         return Assessment(alone, kernel)
 
-    spectrum = Spectrum(measurement.pixels, max(kernel.shape))
+    unseen = np.zeros(measurement.pixels.shape[:2], bool) if measurement.seen is None else ~measurement.seen[..., 0]
+    if measurement.clipped is not None:
+        unseen |= measurement.clipped.any(2)
+    spectrum = Spectrum(measurement.pixels, max(kernel.shape), unseen)
     fit, doubt, most = spectrum.fit(kernel), None, max(shown.correlated, 1.5 * compression, LEAST_NOISE)
     if not trust:
         kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)

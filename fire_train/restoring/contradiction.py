@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fire_train.restoring.spectrum import Fit, Spectrum
+from fire_train.restoring.spectrum import USUAL_MISFIT, Fit, Spectrum
 
 MOST_UNEXPLAINED = 4  # times the noise that the picture shows by itself
 MEASURED = 0.012  # a measured kernel leaves less than this unexplained
 WRONG = 0.045  # and a kernel that leaves more does more harm than good
 HOPELESS = 0.15  # only white noise can account for this much
-RINGING = 1.015  # the right kernel's solution is 2 to 13% smoother than that of its half turn
+RINGING = 0.015  # the right kernel's solution is 2 to 13% smoother than that of its half turn
+CHANCE = 5  # over the side in pixels: by how much two solutions may differ for no reason
 NARROWINGS = (0.85, 0.75, 0.65, 0.55, 0.45, 0.35, 0.25, 0.15)
 LENS = 0.8  # pixels: a sharp photo is blurred by nearly this much
 TURNS = {
@@ -38,14 +39,16 @@ def borne_out(spectrum: Spectrum, kernel: np.ndarray, fit: Fit, shown_noise: flo
     """`fit` is that of `kernel`. Undoing a blur that did not happen leaves a picture far worse than it was."""
     allowed = max(min(MOST_UNEXPLAINED * shown_noise, HOPELESS), MEASURED, 2 * fit.white)
     turn = ""
-    if fit.level > allowed:
+    if fit.level > allowed or fit.misfit > 2 * USUAL_MISFIT:
         fits = {name: spectrum.fit(_turned(kernel, name)) for name in TURNS}
-        turn = min(fits, key=lambda name: fits[name].level)
-        if fits[turn].level > min(allowed, fit.level / 2):
+        best = min(fits, key=lambda name: fits[name].misfit)
+        if fits[best].level <= allowed and fits[best].misfit < 0.7 * fit.misfit - 0.05:
+            kernel, fit, turn = _turned(kernel, best), fits[best], best
+        elif fit.level > allowed:
             return _narrowed(spectrum, kernel, fit, min(2 * shown_noise, allowed))
-        kernel, fit = _turned(kernel, turn), fits[turn]
     opposite = _odd(kernel)[::-1, ::-1]
-    if spectrum.roughness(kernel, fit) > RINGING * spectrum.roughness(opposite, fit):
+    margin = 1 + max(RINGING, CHANCE / np.sqrt(np.prod(spectrum.shape)))
+    if spectrum.roughness(kernel, fit) > margin * spectrum.roughness(opposite, fit):
         kernel, turn = opposite, HALF_TURNS[turn]
     return Finding(kernel, fit, f"it fits the kernel only when that is {turn}" if turn else None)
 
@@ -57,7 +60,7 @@ def _narrowed(spectrum: Spectrum, kernel: np.ndarray, given: Fit, allowed: float
     width = np.sqrt(np.trace(np.cov(offsets, aweights=kernel.clip(0).ravel(), ddof=0)) / 2)
     for share in (share for share in NARROWINGS if share * width > LENS):
         fit = spectrum.fit(narrow := _shrunk(kernel, share))
-        if fit.level < allowed and fit.cost < min(sharp.cost, given.cost) + 0.01:
+        if fit.level < allowed and fit.misfit < min(sharp.misfit, given.misfit) + 0.01:
             return Finding(narrow, fit, f"it is sharper than that blur allows, and fits one {share:.0%} as wide")
     if given.level < WRONG:
         return Finding(kernel, given, "it fits that blur only roughly")

@@ -31,6 +31,8 @@ class Measurement:
     seen: np.ndarray | None = None
     """H x W x 1 or C, if not all are."""
     physics: Physics | None = None
+    clipped: np.ndarray | None = None
+    """H x W x C: the values of a blurred picture that the sensor or the file could not hold, if any."""
 
     @property
     def factor(self) -> int:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import cv2
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from fire_train.cells import cells_of
 from fire_train.config.problems import ProblemOptions
 from fire_train.config.restoring import RestoreConfig
-from fire_train.degradations.photons import photon_weights
+from fire_train.degradations.photons import total_noise
 from fire_train.errors import FireTrainError
 from fire_train.images.levels import DARK, white_of
 from fire_train.images.planes import MAX_PIXELS, Plane, as_type
@@ -22,10 +21,13 @@ from fire_train.restoring.compression import compression_error
 from fire_train.restoring.frames import scene_of
 from fire_train.restoring.measurements import Instrument, Measurement
 from fire_train.restoring.noise import Photons, estimate_photons
+from fire_train.restoring.photons import Light
 from fire_train.restoring.scale import Scale
 from fire_train.restoring.solving import Solver
 
 MOST_NOISE = 0.1  # that a prior is asked to remove; noisier data are scaled down
+LEAST_CLIPPED = 1e-4  # of the values
+ROOTS, FACTOR = False, 1
 BRIGHTEST = 8  # times white: a float image beyond this has another white
 
 
@@ -73,7 +75,10 @@ class PlaneRestorer:
         seen = None
         if alpha is not None and 0 < (erased := alpha[scene] == 0).mean() < 1 and not np.ptp(inside[erased], 0).any():
             seen = ~erased[..., None]
-        restored, pixels = self._restored(replace(measurement, pixels=inside, seen=seen), report), stored.copy()
+        restored, pixels = (
+            self._restored(replace(measurement, pixels=inside, seen=seen, clipped=_clipped(inside)), report),
+            stored.copy(),
+        )
         np.copyto(pixels[scene], restored, where=True if seen is None else seen)
         return pixels
 
@@ -113,18 +118,17 @@ class PlaneRestorer:
     def _solved(
         self, measurement: Measurement, noise: float, photons: Photons | None, scale: Scale, report: Report
     ) -> np.ndarray:
-        weights = None
+        light = None
         if photons:
             dark = (max(-photons.base / photons.gain, 0) - scale.black) / scale.span  # where no photon arrives
-            read, count = math.sqrt(max(photons.base, 0)) / scale.span, scale.span / photons.gain
-            of_light = partial(photon_weights, photons=count, noise=read, sigma=noise)
-            weights = lambda expected: of_light((expected - dark).clamp_min(0))  # noqa: E731
+            light = Light(scale.span / photons.gain, dark, math.sqrt(max(photons.base, 0)) / scale.span, ROOTS)
+            noise = FACTOR * (light.noise_of_root if ROOTS else total_noise(light.read, light.photons))
         plan = self.method.plan(measurement.cell.with_keys(noise=noise), gray=measurement.pixels.shape[2] == 1)
         steps = self.solver.tiles(measurement) * plan.iterations
         self.calls += steps
         for prior in plan.priors:
             accelerate(prior.restorer.network, self.instrument.rng.keys.device, calls=self.calls, training=False)
-        return self.solver(measurement, plan, weights, lambda: report.advance(1 / steps))
+        return self.solver(measurement, plan, light, lambda: report.advance(1 / steps))
 
     def _white(self, pixels: np.ndarray) -> float:
         return white_of(pixels.itemsize, self.config.white_level)
@@ -148,3 +152,10 @@ class PlaneRestorer:
             report.notes.append("the noise grows with the light, and is treated as photon noise.")
             return photons
         return None
+
+
+def _clipped(pixels: np.ndarray) -> np.ndarray | None:
+    """Many pixels share the highest value only where brighter ones were cut down to it."""
+    highest = pixels == pixels.max()
+    nearly = np.count_nonzero(pixels > pixels.max() - 0.02 * np.ptp(pixels)) - np.count_nonzero(highest)
+    return highest if highest.sum() > max(LEAST_CLIPPED * pixels.size, 8, nearly / 2) else None

@@ -1,6 +1,6 @@
 """One measurement to one image. A large one is solved in overlapping tiles, each a problem of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +16,10 @@ from fire_train.physics import Convolution, Identity, Mask
 from fire_train.problem import InverseProblem, has_diverged
 from fire_train.restoring.borders import continued
 from fire_train.restoring.measurements import Measurement
+from fire_train.restoring.photons import Light
 from fire_train.rng import Rng
 
-Weights = Callable[[Tensor], Tensor]
+LEAST_OUTLIER = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,47 +40,67 @@ class Solver:
 
     @torch.no_grad()
     def __call__(
-        self, measurement: Measurement, plan: Plan, weights: Weights | None, advance: Callable[[], None]
+        self, measurement: Measurement, plan: Plan, light: Light | None, advance: Callable[[], None]
     ) -> np.ndarray:
-        """H x W x C. `advance` is called as each iteration ends."""
+        """H x W x C. `light` is for photon noise, and `advance` is called as each iteration ends."""
         device, factor, whole = self.rng.keys.device, measurement.factor, self.tiles(measurement) == 1
-        y, side, margin, kernels = to_batch([measurement.pixels], device), [], MARGIN, None
-        if measurement.seen is not None:
-            side = [to_batch([measurement.seen], device)]
-            y = Mask(side[0]).estimate(y)  # filled as a whole: a hole may cover a tile
+        y, margin, kernels = to_batch([measurement.pixels], device), MARGIN, None
+        marks = {
+            name: to_batch([mark], device)
+            for name in ("seen", "clipped")
+            if (mark := getattr(measurement, name)) is not None
+        }
+        if "seen" in marks:
+            y = Mask(marks["seen"]).estimate(y)  # filled as a whole: a hole may cover a tile
         if measurement.kernel is not None:
             kernels = torch.from_numpy(measurement.kernel.astype(np.float32))[None].to(device)
             margin = -(-(MARGIN + max(kernels.shape[1:]) // 2) // (8 * factor)) * 8
 
-        def posed(part: Tensor, seen: Tensor | None) -> InverseProblem:
+        def posed(part: Tensor, seen: Tensor | None = None, clipped: Tensor | None = None) -> InverseProblem:
             noise = plan.cell.noise
             if kernels is None and seen is not None:
-                return InverseProblem(part * seen, measurement.physics or Mask(seen), noise, part, weights)
+                return InverseProblem(part * seen, measurement.physics or Mask(seen), noise, x0=part)
             if kernels is None:
-                return InverseProblem(part, measurement.physics or Identity(), noise, weights=weights)
+                return InverseProblem(part, measurement.physics or Identity(), noise)
             if self.wraps and whole:
                 physics = Convolution(kernels, [factor * length for length in part.shape[-2:]], factor)
             else:
                 part, physics = continued(part, kernels, factor, noise)
-            return InverseProblem(part, physics, noise, weights=_without_unseen(weights, seen, part))
+            return InverseProblem(part, physics, noise, weights=_weights(part, seen, clipped, kernels.shape[1:], noise))
 
-        def solve(part: Tensor, seen: Tensor | None = None) -> Tensor:
-            for step in plan.steps(posed(part, seen), self.rng):  # all tiles draw the same H, so that no seam shows
+        def solve(part: Tensor, *own: Tensor) -> Tensor:
+            problem = posed(part, **dict(zip(marks, own, strict=True)))
+            for step in plan.steps(light.posed(problem) if light else problem, self.rng):  # one H, so no seam shows
                 result = plan.result(step)[..., : factor * part.shape[-2], : factor * part.shape[-1]]
                 advance()
             if has_diverged(result / part.abs().amax().clamp_min(1)).any():
                 raise FireTrainError(
                     "The solver has diverged. Run `fire-train tune` for this problem, or lower solver.gamma."
                 )
-            return result
+            return light.image(result) if light else result
 
+        side = list(marks.values())
         image = solve(y, *side) if whole else in_tiles(solve, y, side, factor, self._side(measurement), margin)
         return image[0].permute(1, 2, 0).cpu().numpy()
 
 
-def _without_unseen(weights: Weights | None, seen: Tensor | None, y: Tensor) -> Weights | Tensor | None:
-    """`y` may go on past `seen`, to the right and below."""
-    if seen is None or seen.all():
-        return weights
-    kept = functional.pad(seen.float(), (0, y.shape[-1] - seen.shape[-1], 0, y.shape[-2] - seen.shape[-2]), value=1)
-    return (lambda expected: kept * weights(expected)) if weights else kept.expand_as(y)
+def _weights(
+    y: Tensor, seen: Tensor | None, clipped: Tensor | None, kernel: Sequence[int], noise: float
+) -> Callable[[Tensor], Tensor] | None:
+    """How much each value of a blurred `y` counts. It may go on past the marks, to the right and below.
+
+    A clipped value says only that the light is no less. A lamp may be far brighter than a prior can draw, so the values
+    around it count the less, the worse they fit (Cho, Wang and Lee 2011). Otherwise it would ring.
+    """
+
+    def extended(mark: Tensor) -> Tensor:
+        return functional.pad(mark.float(), (0, y.shape[-1] - mark.shape[-1], 0, y.shape[-2] - mark.shape[-2]))
+
+    kept = torch.ones_like(y) if seen is None else 1 - extended(~seen).expand_as(y)
+    if clipped is None or not clipped.any():
+        return None if kept.all() else lambda expected: kept
+    near = cut = extended(clipped)
+    for size in ((kernel[0] | 1, 1), (1, kernel[1] | 1)):
+        near = functional.max_pool2d(near, size, 1, [side // 2 for side in size])
+    outlier = max(LEAST_OUTLIER, 4 * noise)
+    return lambda expected: kept * (1 - cut * (expected >= y)) / (1 + near * ((expected - y) / outlier).square())

@@ -5,17 +5,21 @@ kind, compression, or the kernel's own error. So the power at frequency f is fit
 the kernel's spectrum, S the scene's, and N the rest. S and N are smooth, and S falls at least as a power law does.
 """
 
+from itertools import product
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from scipy.fft import fftfreq, irfft2, rfft2, rfftfreq
 from scipy.optimize import least_squares
-from scipy.special import digamma
+from scipy.special import digamma, polygamma
 
 SMALLEST_SIDE, TILE, MOST_TILES = 48, 512, 2  # the last along each axis
 FREQUENCIES = 5000  # that are fitted; the fine ones are many, and are thinned out
 GRAINS = (0.7, 1.5)  # pixels: the widths of the correlated noises of which N is made
-LEAST_GAIN = 0.015  # in the mean squared error of the logarithm, for N to be more than white noise
+LEAST_GAIN = 0.015  # in misfit, for N to be more than white noise
+USUAL_MISFIT, OF_MISFIT = 0.15, 0.3  # and more of it, where the fit is worse than a photograph's
+FADE = 16  # pixels
 SCENE_TERMS = 9
 LEVELS = np.geomspace(1e-5, 1, 300)[:, None]
 
@@ -25,26 +29,25 @@ class Fit(NamedTuple):
     """The standard deviation of the white noise."""
     level: float
     """The white noise to assume so that a Wiener filter errs least under all of N."""
-    mismatch: float
-    """The kernel's error as a share of an unblurred scene: 0.05 for a measured kernel, and near 1 for a wrong one."""
-    cost: float
+    misfit: float
+    """The mean squared error of the power's logarithm, beyond what chance gives."""
     scene: np.ndarray
 
 
 class Spectrum:
-    """Of the brightness of H x W x C pixels, in a few large tiles that fade out at their edges."""
+    """Of the brightness of H x W x C pixels, in a few large tiles. They fade out at their edges and near `unseen`."""
 
-    def __init__(self, pixels: np.ndarray, reach: int) -> None:
+    def __init__(self, pixels: np.ndarray, reach: int, unseen: np.ndarray | None = None) -> None:
         self.shape = rows, columns = tuple(min(side, max(TILE, 4 * reach)) for side in pixels.shape[:2])
-        window = np.outer(_fading(rows), _fading(columns))
-        window /= np.linalg.norm(window)
-        tiles = [
-            pixels[top : top + rows, left : left + columns].sum(2, dtype=float) / np.sqrt(pixels.shape[2])
-            for top in _starts(pixels.shape[0], rows)
-            for left in _starts(pixels.shape[1], columns)
-        ]
-        self.tiles = rfft2([(tile - np.average(tile, weights=window)) * window for tile in tiles])
-        self.overlap = irfft2(np.abs(rfft2(window)) ** 2, self.shape)
+        tiles, windows = [], []
+        for top, left in product(_starts(pixels.shape[0], rows), _starts(pixels.shape[1], columns)):
+            part = np.s_[top : top + rows, left : left + columns]
+            tile = pixels[part].sum(2, dtype=float) / np.sqrt(pixels.shape[2])
+            window = _window(np.zeros(self.shape, bool) if unseen is None else unseen[part])
+            tiles.append((tile - np.average(tile, weights=window)) * window)
+            windows.append(window)
+        self.tiles = rfft2(tiles)
+        self.overlap = irfft2(np.square(np.abs(rfft2(windows))).mean(0), self.shape)
         self.down, self.across = np.broadcast_arrays(fftfreq(rows)[:, None], rfftfreq(columns))
         self.radius = np.hypot(self.down, self.across).clip(1e-3)
 
@@ -60,7 +63,10 @@ class Spectrum:
         """The window widens the kernel's zeros, so |K|^2 is smoothed as the picture's power is."""
         gain = rfft2(irfft2(np.abs(rfft2(kernel, self.shape)) ** 2, self.shape) * self.overlap).real
         plain, full = (self._fit(gain[self.chosen].clip(1e-12), only_white) for only_white in (True, False))
-        return full if full.cost < plain.cost - LEAST_GAIN else plain
+        # The spectrum of text or of a grid is not smooth, and N would gain by standing in for its peaks.
+        return (
+            full if plain.misfit - full.misfit > LEAST_GAIN + OF_MISFIT * max(full.misfit - USUAL_MISFIT, 0) else plain
+        )
 
     def roughness(self, kernel: np.ndarray, fit: Fit) -> float:
         """The mean slope of the Wiener solution. A kernel that is turned by half fits the power as well, but rings."""
@@ -104,15 +110,23 @@ class Spectrum:
         scene, rest = parts(found.x)
         passed = gain * scene
         wiener_errors = (scene * (LEVELS**4 + passed * rest.sum(1)) / (passed + LEVELS**2) ** 2) @ self.weights
-        white, mismatch = np.exp(found.x[[SCENE_TERMS, -1]] / 2)
-        level, cost = LEVELS[wiener_errors.argmin(), 0], 2 * found.cost / len(radius)
-        return Fit(white, level, 0 if only_white else mismatch, cost, found.x[:SCENE_TERMS])
+        misfit = 2 * found.cost / len(radius) - float(polygamma(1, len(self.tiles)))
+        return Fit(np.exp(found.x[SCENE_TERMS] / 2), LEVELS[wiener_errors.argmin(), 0], misfit, found.x[:SCENE_TERMS])
 
 
-def _fading(side: int) -> np.ndarray:
-    """Tukey's window."""
-    from_edge = np.minimum(np.arange(side), np.arange(side)[::-1]) + 0.5
-    return np.sin(np.pi / 2 * np.minimum(from_edge / (0.3 * side), 1)) ** 2
+def _window(unseen: np.ndarray) -> np.ndarray:
+    """Tukey's, with holes unless those would leave too little of it. Its squares sum to 1."""
+    from_edge = (np.minimum(np.arange(side), np.arange(side)[::-1]) + 0.5 for side in unseen.shape)
+    window = np.outer(*(_rising(distance / (0.3 * len(distance))) for distance in from_edge))
+    if unseen.any():
+        distance = cv2.distanceTransform((~unseen).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+        holed = window * _rising(cv2.GaussianBlur(distance, (0, 0), 2) / FADE - 0.15)
+        window = holed if holed.sum() > 0.02 * window.sum() else window
+    return window / np.linalg.norm(window)
+
+
+def _rising(share: np.ndarray) -> np.ndarray:
+    return np.sin(np.pi / 2 * share.clip(0, 1)) ** 2
 
 
 def _starts(length: int, side: int) -> list[int]:
