@@ -13,6 +13,7 @@ from fire_train.restoring.spectrum import SMALLEST_SIDE, Fit, Spectrum
 LEAST_NOISE = 0.001
 OF_COMPRESSION = 0.5  # much of JPEG's error is detail that is lost, and that nothing can remove
 OF_CORRELATED = 0.8
+OF_UNEXPLAINED, MOST_UNEXPLAINED = 1.2, 0.04
 
 
 class Assessment(NamedTuple):
@@ -20,6 +21,8 @@ class Assessment(NamedTuple):
     """None if there are too few pixels to tell."""
     kernel: np.ndarray | None
     doubt: str | None = None
+    beyond_white: float = 1
+    """The factor by which `noise` exceeds the white noise, where the kernel shows that."""
 
 
 def assess(measurement: Measurement, compression: float, trust: bool) -> Assessment:
@@ -45,13 +48,14 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
         kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)
     if kernel is None:
         return Assessment(max(min(alone, fit.white), LEAST_NOISE), None, doubt)
-    return Assessment(_told(fit, shown), kernel, doubt)
+    return Assessment(told := _told(fit, shown), kernel, doubt, max(told / fit.white, 1))
 
 
 def _told(fit: Fit, shown: Noise) -> float:
+    """A prior sees through more of a large error than the Wiener filter does by which the fit judges it."""
     white = max(min(fit.white, 2 * shown.white), shown.white / 2, LEAST_NOISE)
     rest = math.sqrt(max(fit.level**2 - fit.white**2, 0))
-    return math.hypot(white, rest)
+    return math.hypot(white, OF_UNEXPLAINED * rest / (1 + rest / MOST_UNEXPLAINED))
 
 
 def _shown_noise(measurement: Measurement) -> Noise | None:

@@ -32,6 +32,16 @@ class Photons(NamedTuple):
     gain: float
     base: float
 
+    @property
+    def black(self) -> float:
+        """The value at which no light arrives."""
+        return max(-self.base / self.gain, 0)
+
+    @property
+    def read(self) -> float:
+        """The standard deviation at black."""
+        return max(self.base, 0) ** 0.5
+
 
 def estimate_noise(pixels: np.ndarray) -> Noise | None:
     """For H x W x C pixels, which are NaN where unseen. None if there are too few of them."""

@@ -1,6 +1,5 @@
 """From one stored plane to its restoration, in the plane's own type and range."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,6 @@ import numpy as np
 from fire_train.cells import cells_of
 from fire_train.config.problems import ProblemOptions
 from fire_train.config.restoring import RestoreConfig
-from fire_train.degradations.photons import total_noise
 from fire_train.errors import FireTrainError
 from fire_train.images.levels import DARK, white_of
 from fire_train.images.planes import MAX_PIXELS, Plane, as_type
@@ -21,13 +19,13 @@ from fire_train.restoring.compression import compression_error
 from fire_train.restoring.frames import scene_of
 from fire_train.restoring.measurements import Instrument, Measurement
 from fire_train.restoring.noise import Photons, estimate_photons
-from fire_train.restoring.photons import Light
+from fire_train.restoring.photons import Light, RootOfLight
 from fire_train.restoring.scale import Scale
 from fire_train.restoring.solving import Solver
 
 MOST_NOISE = 0.1  # that a prior is asked to remove; noisier data are scaled down
 LEAST_CLIPPED = 1e-4  # of the values
-ROOTS, FACTOR = False, 1
+FEWEST_PHOTONS = (0.5 / MOST_NOISE) ** 2  # at the prior's white, for that noise in the root of the light
 BRIGHTEST = 8  # times white: a float image beyond this has another white
 
 
@@ -89,40 +87,51 @@ class PlaneRestorer:
             report.advance(1)
             height, width, channels = known.shape
             return np.full((stored.factor * height, stored.factor * width, channels), lowest, stored.pixels.dtype)
-        scale = Scale.of(known, white, keep_black=bool(stored.physics or options.photons))
-        self._check_white(scale, white, stored.pixels)
         photons = self._photons(known, white, report)
+        black = photons.black if photons else 0 if stored.physics else None
+        scale = Scale.of(known, white, black)
+        self._check_white(scale, white, stored.pixels)
+        if stored.kernel is not None and stored.factor == 1 and stored.clipped is None:
+            scale = scale.with_headroom(known, stored.kernel)
         del known
 
         compression = compression_error(stored.pixels) if stored.pixels.itemsize == 1 else 0
-        measurement = replace(stored, pixels=scale.to_prior(stored.pixels))
-        noise, kernel, doubt = assess(measurement, compression / scale.span, options.trust)
-        if doubt:
-            done = "only its noise is removed" if kernel is None else "it is restored accordingly"
-            report.notes.append(f"the picture contradicts the blur given: {doubt}. So {done}; see problem.trust.")
-        if options.noise is not None and not options.photons:
-            noise = options.noise * white / scale.span
-        elif noise is None:
-            raise FireTrainError("It has too few pixels to estimate the noise from. Give problem.noise=0.01 or so.")
-        else:
-            report.noises.append(noise * scale.span / white)
+        found = assess(replace(stored, pixels=scale.to_prior(stored.pixels)), compression / scale.span, options.trust)
+        if found.doubt:
+            done = "only its noise is removed" if found.kernel is None else "it is restored accordingly"
+            report.notes.append(f"the picture contradicts the blur given: {found.doubt}. So {done}; see problem.trust.")
+        if found.kernel is None and stored.kernel is not None:
+            stored = replace(stored, cell=cells_of(ProblemOptions.check({"name": "denoise"}))[0])
+        stored = replace(stored, kernel=found.kernel)
 
-        if noise > MOST_NOISE:
-            scale, noise = scale._replace(span=scale.span * noise / MOST_NOISE), MOST_NOISE
-            measurement = replace(stored, pixels=scale.to_prior(stored.pixels))
-        if kernel is None and stored.kernel is not None:
-            measurement = replace(measurement, cell=cells_of(ProblemOptions.check({"name": "denoise"}))[0])
-        image = scale.to_stored(self._solved(replace(measurement, kernel=kernel), noise, photons, scale, report))
+        if photons:
+            scale = scale._replace(span=max(scale.span, FEWEST_PHOTONS * photons.gain))
+            light = self._light(stored, scale.span / photons.gain, photons.read / scale.span)
+            noise = min(light.noise * found.beyond_white, MOST_NOISE)
+        else:
+            level, light = self._noise(found.noise, scale.span / white, report) * white, None
+            scale = scale._replace(span=max(scale.span, level / MOST_NOISE))
+            noise = level / scale.span
+        image = scale.to_stored(
+            self._solved(replace(stored, pixels=scale.to_prior(stored.pixels)), noise, light, report)
+        )
         return as_type(image.clip(0, out=image) if lowest >= 0 else image, stored.pixels.dtype)
 
-    def _solved(
-        self, measurement: Measurement, noise: float, photons: Photons | None, scale: Scale, report: Report
-    ) -> np.ndarray:
-        light = None
-        if photons:
-            dark = (max(-photons.base / photons.gain, 0) - scale.black) / scale.span  # where no photon arrives
-            light = Light(scale.span / photons.gain, dark, math.sqrt(max(photons.base, 0)) / scale.span, ROOTS)
-            noise = FACTOR * (light.noise_of_root if ROOTS else total_noise(light.read, light.photons))
+    def _noise(self, found: float | None, unit: float, report: Report) -> float:
+        """As a share of white, of which `unit` is the 1 of `found`."""
+        if self.config.problem.noise is not None:
+            return self.config.problem.noise
+        if found is None:
+            raise FireTrainError("It has too few pixels to estimate the noise from. Give problem.noise=0.01 or so.")
+        report.noises.append(found * unit)
+        return found * unit
+
+    def _light(self, measurement: Measurement, photons: float, read: float) -> Light:
+        plan = self.method.plan(measurement.cell)
+        needs_operator = plan.solver != "fire" or any(prior.is_conditioned for prior in plan.priors)
+        return (Light if needs_operator or measurement.physics else RootOfLight)(photons, read)
+
+    def _solved(self, measurement: Measurement, noise: float, light: Light | None, report: Report) -> np.ndarray:
         plan = self.method.plan(measurement.cell.with_keys(noise=noise), gray=measurement.pixels.shape[2] == 1)
         steps = self.solver.tiles(measurement) * plan.iterations
         self.calls += steps

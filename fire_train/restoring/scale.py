@@ -7,6 +7,8 @@ import numpy as np
 USUAL = (0.5, 1.1)  # of white: a picture whose highlights lie here is left as it is
 HIGHLIGHTS = 0.9  # where those of any other picture are put
 STRAY = 0.001  # the share of pixels that may be hot or dead
+SPARSE = 0.15  # of the range: a median below this shows a dark ground
+MOST_HEADROOM = 5
 SAMPLED = 1_000_000
 
 
@@ -17,16 +19,20 @@ class Scale(NamedTuple):
     span: float
 
     @classmethod
-    def of(cls, pixels: np.ndarray, white: float, keep_black: bool = False) -> "Scale":
-        """`pixels` may be NaN where unseen. With `keep_black`, no offset is taken off."""
-        step = max(1, int(np.sqrt(pixels.size / SAMPLED))) | 1
-        sample = pixels[::step, ::step]
-        low, high = map(float, np.nanquantile(sample, (STRAY, 1 - STRAY)))
-        high = max(high, low + (float(np.nanmax(sample)) - low) / 8)  # a few stars are no stray pixels
-        if low >= -0.1 * white and USUAL[0] <= high / white <= USUAL[1] and high - low > 0.2 * white:
+    def of(cls, pixels: np.ndarray, white: float, black: float | None = None) -> "Scale":
+        """`pixels` may be NaN where unseen. Unless `black` is given, a large offset is taken off."""
+        low, _, high = _levels(pixels)
+        if not black and low >= -0.1 * white and USUAL[0] <= high / white <= USUAL[1] and high - low > 0.2 * white:
             return cls(0, white)
-        black = 0 if keep_black or -0.1 * high <= low <= 0.4 * high else low - 0.05 * (high - low)
+        if black is None:
+            black = 0 if -0.1 * high <= low <= 0.4 * high else low - 0.05 * (high - low)
         return cls(black, max(high - black, black - low) / HIGHLIGHTS or white)
+
+    def with_headroom(self, pixels: np.ndarray, kernel: np.ndarray) -> "Scale":
+        """Lines and points on a dark ground come out several times as bright as the blur left them."""
+        low, usual, high = _levels(pixels)
+        sparseness = SPARSE * (high - low) / max(usual - low, 1e-30)
+        return self._replace(span=self.span * float(np.clip(min(sparseness, kernel.max() ** -0.5), 1, MOST_HEADROOM)))
 
     def to_prior(self, pixels: np.ndarray) -> np.ndarray:
         unit = np.subtract(pixels, self.black, dtype=np.float32)
@@ -38,3 +44,11 @@ class Scale(NamedTuple):
         unit *= self.span
         unit += self.black
         return unit
+
+
+def _levels(pixels: np.ndarray) -> tuple[float, float, float]:
+    """The shadows, the median and the highlights. A few stars on black are no stray pixels."""
+    step = max(1, int(np.sqrt(pixels.size / SAMPLED))) | 1
+    sample = pixels[::step, ::step] if np.isfinite(pixels[::step, ::step]).any() else pixels
+    low, usual, high = map(float, np.nanquantile(sample, (STRAY, 0.5, 1 - STRAY)))
+    return low, usual, max(high, low + (float(np.nanmax(sample)) - low) / 8)
