@@ -11,8 +11,8 @@ from fire_train.restoring.noise import Noise, estimate_noise
 from fire_train.restoring.spectrum import SMALLEST_SIDE, Fit, Spectrum
 
 LEAST_NOISE = 0.001
-OF_COMPRESSION = 0.5  # much of JPEG's error is detail that is lost, and that nothing can remove
-OF_CORRELATED = 0.8
+OF_COMPRESSION = 0.65  # much of JPEG's error is detail that is lost, and that nothing can remove
+OF_CORRELATED = 0.5
 OF_UNEXPLAINED, MOST_UNEXPLAINED = 1.2, 0.04
 
 
@@ -30,11 +30,7 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
     kernel = measurement.kernel
     if (shown := _shown_noise(measurement)) is None:
         return Assessment(None, kernel)
-    # Texture can pass for correlated noise, which only denoising must remove at any price.
-    is_denoising = kernel is None and measurement.seen is None and measurement.physics is None
-    correlated = OF_CORRELATED * shown.correlated
-    alone = max(shown.white, correlated if is_denoising else math.sqrt(shown.white * correlated), LEAST_NOISE)
-    alone = max(alone, OF_COMPRESSION * compression)
+    alone = max(_without_kernel(measurement, shown, compression), OF_COMPRESSION * compression, LEAST_NOISE)
     side = min(measurement.pixels.shape[:2])
     if kernel is None or not measurement.is_blurred or side < max(SMALLEST_SIDE, 1.5 * max(kernel.shape)):
         return Assessment(alone, kernel)
@@ -43,12 +39,20 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
     if measurement.clipped is not None:
         unseen |= measurement.clipped.any(2)
     spectrum = Spectrum(measurement.pixels, max(kernel.shape), unseen)
-    fit, doubt, most = spectrum.fit(kernel), None, max(shown.correlated, 1.5 * compression, LEAST_NOISE)
+    fit, doubt, most = spectrum.fit(kernel), None, max(shown.correlated, 2.2 * compression, LEAST_NOISE)
     if not trust:
         kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)
     if kernel is None:
-        return Assessment(max(min(alone, fit.white), LEAST_NOISE), None, doubt)
+        return Assessment(max(shown.white, OF_COMPRESSION * compression, LEAST_NOISE), None, doubt)
     return Assessment(told := _told(fit, shown), kernel, doubt, max(told / fit.white, 1))
+
+
+def _without_kernel(measurement: Measurement, shown: Noise, compression: float) -> float:
+    """Texture can pass for correlated noise, above all in a small or compressed picture."""
+    if measurement.factor > 1 or measurement.seen is not None:
+        return shown.white if shown.correlated < 1.5 * shown.white else shown.white / 2
+    correlated = min(shown.correlated, 3 * shown.white + compression) if compression else shown.correlated
+    return math.hypot(shown.white, OF_CORRELATED * math.sqrt(correlated**2 - shown.white**2))
 
 
 def _told(fit: Fit, shown: Noise) -> float:

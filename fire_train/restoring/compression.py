@@ -43,5 +43,5 @@ def _step(values: np.ndarray) -> float | None:
     counted = np.abs(values) > CANDIDATES / 2
     count = counted.sum(1).clip(1)
     agreement = (np.cos(2 * np.pi * values / CANDIDATES) * counted).sum(1) / count
-    evidence = agreement * np.sqrt(2 * count) * (agreement > 0.5)
+    evidence = agreement * np.sqrt(2 * count) * (agreement > 0.3)
     return float(CANDIDATES[evidence.argmax(), 0]) if evidence.max() > 5 else None

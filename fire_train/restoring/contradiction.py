@@ -6,8 +6,8 @@ import numpy as np
 
 from fire_train.restoring.spectrum import USUAL_MISFIT, Fit, Spectrum
 
-MOST_UNEXPLAINED = 4  # times the noise that the picture shows by itself
-MEASURED = 0.012  # a measured kernel leaves less than this unexplained
+MOST_UNEXPLAINED = 1.7  # times the noise that the picture shows by itself
+MEASURED = 0.008  # a measured kernel leaves less than this unexplained
 WRONG = 0.045  # and a kernel that leaves more does more harm than good
 HOPELESS = 0.15  # only white noise can account for this much
 RINGING = 0.015  # the right kernel's solution is 2 to 13% smoother than that of its half turn
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 def borne_out(spectrum: Spectrum, kernel: np.ndarray, fit: Fit, shown_noise: float) -> Finding:
     """`fit` is that of `kernel`. Undoing a blur that did not happen leaves a picture far worse than it was."""
-    allowed = max(min(MOST_UNEXPLAINED * shown_noise, HOPELESS), MEASURED, 2 * fit.white)
+    allowed = max(min(MOST_UNEXPLAINED * shown_noise, HOPELESS), MEASURED, 1.5 * fit.white)
     turn = ""
     if fit.level > allowed or fit.misfit > 2 * USUAL_MISFIT:
         fits = {name: spectrum.fit(_turned(kernel, name)) for name in TURNS}
@@ -45,7 +45,7 @@ def borne_out(spectrum: Spectrum, kernel: np.ndarray, fit: Fit, shown_noise: flo
         if fits[best].level <= allowed and fits[best].misfit < 0.7 * fit.misfit - 0.05:
             kernel, fit, turn = _turned(kernel, best), fits[best], best
         elif fit.level > allowed:
-            return _narrowed(spectrum, kernel, fit, min(2 * shown_noise, allowed))
+            return _narrowed(spectrum, kernel, fit, allowed)
     opposite = _odd(kernel)[::-1, ::-1]
     margin = 1 + max(RINGING, CHANCE / np.sqrt(np.prod(spectrum.shape)))
     if spectrum.roughness(kernel, fit) > margin * spectrum.roughness(opposite, fit):
@@ -62,8 +62,8 @@ def _narrowed(spectrum: Spectrum, kernel: np.ndarray, given: Fit, allowed: float
         fit = spectrum.fit(narrow := _shrunk(kernel, share))
         if fit.level < allowed and fit.misfit < min(sharp.misfit, given.misfit) + 0.01:
             return Finding(narrow, fit, f"it is sharper than that blur allows, and fits one {share:.0%} as wide")
-    if given.level < WRONG:
-        return Finding(kernel, given, "it fits that blur only roughly")
+    if given.level < max(WRONG, min(2.5 * allowed, HOPELESS)):
+        return Finding(kernel, given, "it fits that blur only roughly" if given.level > 2.5 * allowed else None)
     return Finding(None, sharp, "it does not show that blur")
 
 

@@ -15,6 +15,7 @@ FLATTEST_SHARE = 0.15
 MEDIAN_OF_NORMAL = 0.6745  # of its absolute value
 EVEN = 0.85  # noise is as strong in the flattest blocks as in the next, and texture is not
 ROUNDING = 0.002  # what 8 bits leave is no evidence of noise in the colour
+MOST_CORRELATED = 0.05  # more than this, with no fine noise beside it, is texture
 LEAST_RISE = 2.5  # of the variance from dark to bright, for photon noise
 BRIGHTNESS_BINS = 10
 
@@ -58,7 +59,8 @@ def estimate_noise(pixels: np.ndarray) -> Noise | None:
     colour = _noise_of(cosines[:, 1:].reshape(-1, *cosines.shape[2:]))
     own = colour.white > 0.7 * colour.correlated and colour.white > max(0.1 * brightness.white, ROUNDING)
     white = colour.white if own else max(colour.white, brightness.white / np.sqrt(3))
-    return Noise(white, white if own else max(white, colour.correlated, brightness.correlated))
+    grain = min(brightness.correlated, max(2 * brightness.white, 3 * colour.correlated))
+    return Noise(white, white if own else max(white, colour.correlated, grain))
 
 
 def _noise_of(cosines: np.ndarray) -> Noise:
@@ -77,7 +79,7 @@ def _noise_of(cosines: np.ndarray) -> Noise:
         [_spread(group[:, band]) ** 2 for group in (flat, usual)] for band in (middle, fine)
     )
     if np.sqrt(middle_0) > EVEN * _spread(next_flat[:, middle]):
-        return Noise(white, max(white, np.sqrt(middle_0)))
+        return Noise(white, np.clip(np.sqrt(middle_0), white, max(MOST_CORRELATED, 3 * white)))
     # Texture adds to both bands in proportion, so follow that line down to where they are equal, as for white noise.
     share = np.clip(0.8 * (fine_1 - fine_0) / max(middle_1 - middle_0, 1e-30), 0, 0.5)
     white = np.sqrt(np.clip((fine_0 - share * middle_0) / (1 - share), 0.1 * white**2, white**2))
