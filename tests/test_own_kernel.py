@@ -13,7 +13,7 @@ def lab(tmp_path_factory):
     lab = tmp_path_factory.mktemp("lab")
     np.save(lab / "point.npy", np.pad([[1.0]], 1))
     own = ["degradation=kernels", f"degradation.kernel={lab / 'point.npy'}", "degradation.noise=[0.002,0.05]"]
-    checks = ["validation.images=1", "validation.problem=motion_blur", "solvers.motion_blur.iterations=2"]
+    checks = ["validation.images=1", "validation.problem=blur", "solvers.motion_blur.iterations=2"]
     run(*TINY_UNET, *own, *checks, f"data={photo_folder(lab / 'photos')}", "steps=2", f"out={lab / 'run'}")
     return lab
 

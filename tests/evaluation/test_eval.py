@@ -4,13 +4,17 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from published_forms import small_weights, write_plain
 from scipy import stats
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
-from support import column, finish, photo_folder, picture, refusal, rows, run, start, tiny_bundle
+from support import column, degradation, finish, photo_folder, picture, refusal, rows, run, start, tiny_bundle
 
+from fire_train import NETWORKS, NetworkOptions, Prior, save_bundle
 from fire_train.evaluation.store import RowStore
 from fire_train.images.files import read_image, write_image
+from fire_train.images.tensors import to_batch
+from fire_train.networks.restorer import scratch_restorer
 
 QUICK = ["problem=motion_blur", "solver.iterations=3", "accelerator=cpu"]
 
@@ -21,7 +25,8 @@ def bundle(tmp_path_factory):
 
 
 def scores(out):
-    return {(row["image"], row["problem"], row["method"]): float(row["psnr"]) for row in rows(out / "results.csv")}
+    keys = ("image", "problem", "kernel", "noise", "method")
+    return {tuple(map(row.get, keys)): float(row["psnr"]) for row in rows(out / "results.csv")}
 
 
 def test_scores_are_scikit_images_of_the_saved_pictures_at_their_own_size(tmp_path):
@@ -58,7 +63,10 @@ def test_a_score_ignores_the_other_files_and_the_name(bundle, photos, tmp_path):
 
 
 def test_three_images_on_1_2_and_4_processes_give_the_same_rows(bundle, tmp_path):
+    np.save(tmp_path / "k.npy", np.random.default_rng(0).random((2, 3, 3)))
     words = ["eval", f"prior={bundle}", f"images={photo_folder(tmp_path / 'in', 3)}", *QUICK]
+    words += ["problem=[blur,mri,ct]", f"problem.kernel={tmp_path / 'k.npy'}", "problem.angles=6"]
+    words += ["problem.0.noise=[0.01,0.03]", "solver.iterations=2", "precision=fp32"]
     run(*words, f"out={tmp_path / '1'}")
     finish(start(*words, "devices=4", f"out={tmp_path / '4'}"))
     torchrun = [
@@ -73,8 +81,8 @@ def test_three_images_on_1_2_and_4_processes_give_the_same_rows(bundle, tmp_path
     ]
     finish(start(*words, f"out={tmp_path / '2'}", command=torchrun))
     for count in "24":
-        assert len(rows(tmp_path / count / "results.csv")) == 3
-        assert scores(tmp_path / count) == pytest.approx(scores(tmp_path / "1"), abs=1e-3)
+        assert len(rows(tmp_path / count / "results.csv")) == 3 * (4 + 2)
+        assert scores(tmp_path / count) == pytest.approx(scores(tmp_path / "1"), abs=5e-3)
 
 
 def test_it_resumes_but_never_reuses_a_row_from_other_settings_or_weights(tmp_path, monkeypatch, capsys):
@@ -147,7 +155,12 @@ def test_all_solvers_see_one_measurement_and_differences_are_paired(photos, tmp_
         ("jpeg", ["solver=sharp"], "cannot use jpeg"),
         ("jpeg", ["solver=drp"], "cannot use jpeg"),
         ("noise", ["solver=dpir"], "told the noise level"),
-        ("noise", ["solver.gamma=[1,1]"], "2 values for 1 priors"),
+        ("noise", ["prior=[identity,identity]", "solver.gamma=[1,1,1]"], "3 values for 2 priors"),
+        ("noise", ["solver.lam=[1,2]", "solver.iterations=3"], "a value for each of the 3 iterations"),
+        ("noise", ["problem=ct", "problem.like=blurr"], "Did you mean blur?"),
+        ("noise", ["problem=ct", "solver=direct"], "ct gives no picture"),
+        ("noise", ["problem=mri", "solver=richardson_lucy"], "cannot give a complex image"),
+        ("noise", ["problem=jpeg", "solver=wiener"], "needs a linear operator"),
         ("noise", ["prior.degradation.qualty=3"], "Unknown key"),
         ("noise", ["prior=drunt"], "Did you mean drunet?"),
         ("noise", ["prior=absent.safetensors"], "There is no bundle"),
@@ -164,6 +177,7 @@ def test_a_mask_file_is_white_where_observed(photos, tmp_path, capsys):
     write_image(tmp_path / "mask.png", mask)
     words = [
         "eval",
+        "prior=identity",
         "solver=none",
         "problem=inpainting",
         f"problem.mask={tmp_path / 'mask.png'}",
@@ -180,7 +194,7 @@ def test_a_mask_file_is_white_where_observed(photos, tmp_path, capsys):
 
 def test_12_bit_files_need_their_white_level(tmp_path, capsys):
     write_image(tmp_path / "dark/a.png", picture(0) * 4095 / 65535, bits=16)
-    words = ["eval", "solver=none", "problem=gaussian_blur"]
+    words = ["eval", "prior=identity", "solver=none", "problem=gaussian_blur"]
     assert "white_level=4095" in refusal(capsys, *words, f"images={tmp_path / 'dark'}", f"out={tmp_path / 'e'}")
     run(*words, f"images={tmp_path / 'dark'}", "white_level=4095", f"out={tmp_path / 'e'}")
     assert read_image(tmp_path / "e/images/none/gaussian_blur/a.png").mean() == pytest.approx(
@@ -209,6 +223,69 @@ def test_a_folder_with_other_peoples_results_is_left_alone(photos, tmp_path, cap
     assert "did not write" in refusal(capsys, "eval", "prior=identity", f"images={photos}", f"out={tmp_path}")
     assert "out is inside" in refusal(capsys, "eval", "prior=identity", f"images={photos}", f"out={photos / 'e'}")
     assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("links", "out"),
+    [
+        ({"link": "in"}, "link/e"),
+        ({"in/link": "far"}, "far/e"),
+        ({"in/link": "far", "far/link": "further"}, "further/e"),
+        ({"in/link": "far/images"}, "far"),
+    ],
+)
+def test_out_is_refused_where_a_link_leads_the_images_to_it(links, out, tmp_path, capsys):
+    photo_folder(tmp_path / "in", 1)
+    for link, target in links.items():
+        (tmp_path / target).mkdir(parents=True, exist_ok=True)
+        (tmp_path / link).symlink_to(tmp_path / target)
+    words = ["eval", "prior=identity", f"images={tmp_path / 'in'}", f"out={tmp_path / out}"]
+    assert "out is inside" in refusal(capsys, *words)
+
+
+def test_an_image_that_is_replaced_during_eval_keeps_its_own_score(tmp_path, monkeypatch):
+    images, key = photo_folder(tmp_path / "in", 1), RowStore.key
+    words = ["eval", "prior=identity", "solver=none", "problem=sr2", f"images={images}"]
+    run(*words, f"out={tmp_path / 'calm'}")
+
+    def replacing(*arguments):
+        write_image(images / "0.png", picture(99) / 2)
+        return key(*arguments)
+
+    monkeypatch.setattr(RowStore, "key", replacing)
+    run(*words, f"out={tmp_path / 'e'}")
+    assert scores(tmp_path / "e") == scores(tmp_path / "calm")
+    run(*words, f"out={tmp_path / 'e'}")
+    assert scores(tmp_path / "e") != scores(tmp_path / "calm")
+
+
+def test_an_enlarging_network_is_given_only_the_grid_that_it_was_trained_on(photos, tmp_path, capsys, plugins):
+    class BicubicOptions(NetworkOptions):
+        name: str = "bicubic"
+
+        @property
+        def upscale(self):
+            return 4
+
+    NETWORKS.register(BicubicOptions)(lambda options: torch.nn.Upsample(scale_factor=4, mode="bicubic"))
+    prior = Prior(scratch_restorer(BicubicOptions(), 0), degradation("downsample", factor=4, resize="matlab"))
+    save_bundle(prior, tmp_path / "a.safetensors")
+    np.save(tmp_path / "k.npy", np.ones((3, 3)))
+    words = ["eval", f"prior={tmp_path / 'a.safetensors'}", f"images={photos / '0.png'}", "problem=sr4", "border=8"]
+    words += ["problem.noise=0", f"out={tmp_path / 'e'}"]
+    for keys in (
+        ["solver=direct"],
+        ["prior.condition=true"],
+        ["solver=direct", f"problem.kernel={tmp_path / 'k.npy'}"],
+    ):
+        assert "Use problem.resize=matlab" in refusal(capsys, *words, *keys)
+    run(*words, "solver=direct", "problem.resize=matlab")
+    truth = read_image(photos / "0.png")
+    small = torch.nn.functional.interpolate(to_batch([truth]), scale_factor=0.25, mode="bicubic", antialias=True)
+    expected = prior.restorer.network(small)[0].permute(1, 2, 0).numpy()
+    assert column(tmp_path / "e/results.csv", "psnr") == pytest.approx(
+        [peak_signal_noise_ratio(truth[8:-8, 8:-8], expected[8:-8, 8:-8], data_range=1)], abs=0.1
+    )
 
 
 def test_diagnose_agrees_with_eval(bundle, tmp_path):
