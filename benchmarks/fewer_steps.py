@@ -2,7 +2,7 @@
 
 python -m benchmarks.fewer_steps IMAGES DNCNN_WEIGHTS OUT
 
-Times are of whole commands, with start-up, validation and the closing FiRe run. OUT must be new.
+Times are of whole commands, with start-up, validation and an untuned closing FiRe run. OUT must be new.
 """
 
 import sys
@@ -12,6 +12,7 @@ from benchmarks.commands import column, fire_train, imported_denoiser
 
 SEEDS, STEPS = (0, 1), 1200
 CHECKS = ["validation.size=96", "validation.fire_images=1", "validation.problem=gaussian_blur", "validation.every=1e6"]
+CHECKS += ["validation.tuning=0"]
 
 
 def main(images: str, weights: str, folder: str) -> None:

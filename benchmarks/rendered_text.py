@@ -2,7 +2,7 @@
 
 python -m benchmarks.rendered_text DNCNN_WEIGHTS KERNEL OUT
 
-Training, tuning and test pages are drawn apart. Both priors get the same search. Finished stages in OUT are reused.
+Training, tuning and test pages are drawn apart. Both priors get the same tuning. Finished stages in OUT are reused.
 """
 
 import random

@@ -23,9 +23,9 @@ from fire_train.config.recipes import train_config
 from fire_train.data import open_data
 from fire_train.degradations import build_degradation
 from fire_train.images.files import read_image, write_image
-from fire_train.networks.acceleration import prepare_process
 from fire_train.registry import DEGRADATIONS
 from fire_train.runtime.files import shipped
+from fire_train.runtime.process import prepare_process
 
 Lines = Iterator[tuple[str, str]]
 
@@ -66,7 +66,8 @@ def degradations(bundle: str, folder: Path) -> Lines:
     for name in DEGRADATIONS.options:
         degrade = build_degradation(narrow(NoiseOptions(), {"name": name, **needed.get(name, {})}))
         sizes = ((1, 97), (8, 256), (64, 128))
-        times = [milliseconds(degrade, torch.rand(n, 3, side, side), Rng.of(0, range(n))) for n, side in sizes]
+        draws = ((torch.rand(n, 3, side, side), Rng.of(0, range(n))) for n, side in sizes)
+        times = [milliseconds(degrade, degrade.subject(x, rng), rng) for x, rng in draws]
         yield f"{name}, at 1 x 97, 8 x 256 and 64 x 128 pixels", ", ".join(f"{each:.1f}" for each in times) + " ms"
     for recipe in ("restormer_gauss", "restormer_motion", "lama_random"):
         config = train_config({"recipe": recipe})
@@ -174,7 +175,7 @@ def api(bundle: str, folder: Path) -> Lines:
 
 
 def main(bundle: str, *names: str) -> None:
-    prepare_process("cpu")
+    prepare_process()
     for section in (answers, degradations, training, imported, evaluation, restoring, api):
         with tempfile.TemporaryDirectory() as folder:
             for work, result in section(bundle, Path(folder)) if not names or section.__name__ in names else ():
