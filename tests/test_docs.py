@@ -3,8 +3,7 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
+from pathlib import Path
 from statistics import fmean
 
 import nbclient
@@ -25,22 +24,26 @@ from support import (
     start,
     tiny_bundle,
     tiny_prior,
+    write_matlab_cells,
 )
 
 from fire_train.cli import VERBS
 from fire_train.cli.help import EXAMPLES, SCHEMAS, keys_of
+from fire_train.config.fields import as_list
 from fire_train.config.manifest import read_manifest
+from fire_train.config.solvers import keys_of_solver
 from fire_train.images.files import write_image
-from fire_train.registry import DEGRADATIONS, NETWORKS
+from fire_train.registry import DEGRADATIONS, NETWORKS, SOLVERS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTENDING = ROOT / "docs/extending.md"
 ONE_CPU = ["devices=1", "accelerator=cpu"]
 SHORTER = {
     "train": [*ONE_CPU, "steps=2", "patch_size=32", "batch_size=2", "logger=csv", "validate=false"],
-    "tune": [*ONE_CPU, "trials=2", "crops=1", "crop_size=32", "solver.iterations=2"],
-    "eval": [*ONE_CPU, "solver.iterations=2"],
-    "diagnose": [*ONE_CPU, "solver.iterations=1", "drift_iterations=2"],
-    "restore": [*ONE_CPU, "solver.iterations=2"],
+    "tune": [*ONE_CPU, "trials=2", "steps=1", "crops=1", "crop_size=32"],
+    "eval": ONE_CPU,
+    "diagnose": [*ONE_CPU, "drift_iterations=2"],
+    "restore": ONE_CPU,
 }
 
 
@@ -48,10 +51,19 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def commands(page):
+def commands(page, plugins=False):
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
     words = (shlex.split(line, comments=True) for line in lines if re.match(r"(\.venv/bin/)?fire-train ", line))
-    return [each[1:] for each in words if "--plugin" not in each]
+    return [each[1:] for each in words if ("--plugin" in each) == plugins]
+
+
+def write_plugins(folder):
+    """Those of the manual's Python examples that open with a file's name. Returns the others."""
+    examples = blocks(EXTENDING, "python")
+    for example in examples:
+        if example.startswith("# "):
+            (folder / example.split()[1]).write_text(example)
+    return [example for example in examples if not example.startswith("# ")]
 
 
 @pytest.fixture
@@ -66,7 +78,11 @@ def desk(tmp_path, monkeypatch):
         write_image(tmp_path / name, picture(0))
     write_image("mask.png", picture(1)[..., :1] > 0.3)
     write_image("psf.png", np.eye(4))
-    np.save("levin_1.npy", np.eye(5))
+    Path("kernels").mkdir()
+    for name in ("levin_1.npy", "k.npy", "kernels/1.npy", "kernels/2.npy"):
+        np.save(name, np.eye(5))
+    for name in ("Levin09.mat", "kernels_12.mat"):
+        write_matlab_cells(name, [np.eye(5), np.eye(3)])
     for name in ("a.safetensors", "prior.safetensors", "runs/a/prior.safetensors"):
         tiny_bundle(tmp_path / name)
     write_plain(small_weights("drunet"), tmp_path / "dncnn.pth")
@@ -83,12 +99,17 @@ def desk(tmp_path, monkeypatch):
 
 def shortened(words):
     """The command as documented, with keys after it that make it small."""
-    verb = "train" if "=" in words[0] else words[0]
-    sizes = {"width": 8, "blocks": 1} if "recipe=lama_random" in words else TINY_NETWORK
-    small = [
-        f"network.{key}={size}" for key, size in sizes.items() if verb == "train" and "recipe=unet_cpu" not in words
-    ]
-    return [*(words[: words.index(">")] if ">" in words else words), *SHORTER.get(verb, []), *small]
+    words = words[: words.index(">")] if ">" in words else words
+    verb = next((word for word in words if word in VERBS), "train")
+    keys = dict(word.split("=", 1) for word in words if "=" in word)
+    small = SHORTER.get(verb, [])
+    if verb == "train" and not keys.get("recipe", "").startswith("unet"):
+        sizes = {"width": 8, "blocks": 1} if keys.get("recipe") == "lama_random" else TINY_NETWORK
+        small = [*small, *(f"network.{key}={size}" for key, size in sizes.items())]
+    iterates = any("iterations" in SOLVERS.find(name).key_names() for name in as_list(keys.get("solver", "fire")))
+    if verb in SHORTER and verb != "train" and iterates and not keys.get("solver.lam", "").startswith("["):
+        small = [*small, "solver.iterations=2"]
+    return [*words, *small]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
@@ -96,8 +117,9 @@ def test_a_pages_commands_run_in_order(page, desk):
     for words in commands(page):
         run(*shortened(words))
     if page.name == "README.md":
-        assert "Tuned in 2 trials: mine, pnp mine, dpir mine" in (desk / "runs/table/table.tex").read_text()
         assert (desk / "sharp.png").exists()
+    if page.name == "guides.md":
+        assert "1 gradient steps: tuned, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
 
 
 def test_the_examples_in_the_help_run(desk, capsys):
@@ -144,6 +166,13 @@ def test_every_network_and_degradation_is_documented():
         )
 
 
+def test_every_solver_is_documented_with_its_keys():
+    lines = (ROOT / "docs/evaluation.md").read_text().splitlines()
+    for name, options in SOLVERS.options.items():
+        line = next(line for line in lines if line.startswith(f"| `{name}`"))
+        assert name == "pnp" or all(f"`{key}`" in line for key in keys_of_solver(options)), line
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
@@ -155,9 +184,30 @@ def test_links_lead_somewhere():
 
 
 def test_the_api_examples(desk):
-    script = "".join(blocks(ROOT / "docs/extending.md", "python")[:3])
-    script += "assert restored.shape == x.shape and restored.isfinite().all() and rows[0].psnr > 10"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    names = {}
+    exec("".join(write_plugins(desk)), names)
+    assert names["restored"].shape == names["x"].shape and names["restored"].isfinite().all()
+    assert [(row.problem, row.noise, row.psnr > row.input_psnr) for row in names["rows"]] == [
+        ("shaken", 0.02, True)
+    ] * 2
+
+
+def test_the_examples_of_a_new_problem_and_a_new_solver(desk, plugins):
+    write_plugins(desk)
+    for words in commands(EXTENDING, plugins=True)[:-1]:
+        run(*shortened(words))
+    for out, methods in {"ghost": ["unet_general", "wiener"], "mine": ["ghost", "forward_backward ghost"]}.items():
+        results = rows(desk / "runs" / out / "results.csv")
+        assert [row["method"] for row in results] == methods
+        assert float(results[1]["psnr"]) > float(results[1]["input_psnr"])
+    (entry,) = (e for e in read_manifest(desk / "ghost.safetensors").settings if e.solver.name == "forward_backward")
+    assert (entry.problem, len(set(entry.solver.step) - {1}) > 0, results[1]["calls"]) == ("ghost", True, "2")
+
+
+def test_the_example_of_a_loss(desk, plugins):
+    (desk / "my.py").write_text(blocks(ROOT / "docs/recipes.md", "python")[0])
+    run(*shortened(["--plugin", "my.py", "recipe=unet_cpu", "data=train", "loss=edges", "out=a"]))
+    assert min(column(desk / "a/metrics.csv", "loss")) > 0
 
 
 @pytest.mark.parametrize(
@@ -177,10 +227,9 @@ def test_a_notebook_runs_and_draws(name, claim, tmp_path):
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-def test_the_plugin_example(tmp_path, capsys):
-    page = ROOT / "docs/extending.md"
-    (tmp_path / "my.py").write_text(blocks(page, "python")[-1])
-    finish(start(*shlex.split(blocks(page, "sh")[0])[1:], "steps=30", "validation.size=32", cwd=tmp_path))
+def test_the_example_of_a_new_degradation_and_network(tmp_path, capsys):
+    write_plugins(tmp_path)
+    finish(start(*commands(EXTENDING, plugins=True)[-1], "steps=30", "validation.size=32", cwd=tmp_path))
     losses = column(tmp_path / "runs/rows/metrics.csv", "loss")
     assert fmean(losses[-5:]) < fmean(losses[:5]) / 2
     assert "--plugin" in refusal(capsys, "inspect", tmp_path / "runs/rows/prior.safetensors")
