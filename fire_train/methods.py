@@ -202,17 +202,19 @@ class Method:
 
     def _typed(self, stored: Sequence[Any], problem: str) -> list[Any]:
         keys = dict(self.options.keys_on(problem).own)
-        gammas = as_list(keys.pop("gamma")) if "gamma" in keys else []
-        gammas = [gammas] if gammas and len(self.priors) == 1 and not isinstance(gammas[0], list) else gammas
-        if len(gammas) not in (0, len(self.priors)):
+        gammas = as_list(keys.pop("gamma")) if "gamma" in keys else None
+        if gammas and len(self.priors) == 1 and not isinstance(gammas[0], list):
+            gammas = [gammas]
+        if gammas is not None and len(gammas) != len(self.priors):
             raise FireTrainError(
                 f"solver.gamma has {len(gammas)} values for {len(self.priors)} priors. Give one for each."
             )
-        if (longest := max((len(as_list(gamma)) for gamma in gammas), default=1)) > 1:
-            keys = {"iterations": longest, **keys} if "iterations" in self.kind.key_names() else keys
+        schedules = list(gammas or [])
+        if issubclass(self.kind, DegradingOptions):
+            schedules += [value for prior in self.options.prior for _, value in prior.override.schedule]
         places = [n for n, prior in enumerate(self.priors) if prior] or [0]
         typed = [
-            own.with_typed({**keys, "gamma": gammas[n]} if gammas else keys)
+            own.with_typed({**keys, "gamma": gammas[n]} if gammas else keys, schedules)
             for own, n in zip(stored, places, strict=False)
         ]
         if not self.members:

@@ -161,9 +161,9 @@ def test_every_network_and_degradation_is_documented():
     lines = (ROOT / "docs/recipes.md").read_text().splitlines()
     for options in (*DEGRADATIONS.options.values(), *NETWORKS.options.values()):
         line = next(line for line in lines if line.startswith(f"| `{options.model_fields['name'].default}`"))
-        assert all(f"`{key}`" in line for key in set(options.key_names()) - {"name", "noise", "boundary", "input"}), (
-            line
-        )
+        assert all(
+            f"`{key}`" in line for key in set(options.key_names()) - {"name", "noise", "photons", "boundary", "input"}
+        ), line
 
 
 def test_every_solver_is_documented_with_its_keys():
@@ -183,7 +183,8 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page, anchor)
 
 
-def test_the_api_examples(desk):
+def test_the_api_examples(desk, monkeypatch):
+    monkeypatch.setattr("fire_train.config.tuning.Budget.most_steps", 2)
     names = {}
     exec("".join(write_plugins(desk)), names)
     assert names["restored"].shape == names["x"].shape and names["restored"].isfinite().all()

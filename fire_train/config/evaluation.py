@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
+from fire_train.config.fields import Location, Many, Options, Seed, absolute
 from fire_train.config.machine import MachineOptions
 from fire_train.config.overrides import Override
 from fire_train.config.problems import FOUR_PROBLEMS, Problems, known_problem
@@ -19,6 +19,12 @@ def _prior_name(text: str) -> str:
     """A bare word that is no file stays a word: it may be a shipped or published prior, or a key of `bundles`."""
     is_word = text == "identity" or (text.isidentifier() and not Path(text).is_file())
     return text if is_word or text.startswith("hf://") else absolute(text)
+
+
+def _border(value: Any) -> Any:
+    if value != "scale_squared" and not str(value).isdecimal():
+        raise ValueError(f"expected a number of pixels or scale_squared, but found {value!r}")
+    return value
 
 
 class PriorOptions(Options):
@@ -104,7 +110,7 @@ class EvalConfig(OnImages):
     clamp: bool = Field(True, description="clamp results to [0, 1] before scoring")
     quantize: bool = Field(False, description="round results to 8 bits before scoring")
     y_channel: bool = Field(False, description="score luma alone")
-    border: Annotated[Whole, Field(ge=0)] | Literal["scale_squared"] = Field(
+    border: Annotated[int | Literal["scale_squared"], BeforeValidator(_border)] = Field(
         0, description="pixels left out of the scores on each side, or scale_squared"
     )
     baseline: str | None = Field(None, description="the method that the others are compared with: the first")

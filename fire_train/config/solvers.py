@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
 
-from fire_train.config.fields import Options, Whole
+from fire_train.config.fields import Options, Whole, as_list
 from fire_train.config.overrides import Override
 from fire_train.config.schedules import Scheduled, is_scheduled, mapped
 from fire_train.errors import FireTrainError, nearest
@@ -63,14 +63,14 @@ class SolverOptions(Options):
         """A checked copy."""
         return self.check({**dict(self), **keys}, under="solver")
 
-    def with_typed(self, typed: dict[str, Any]) -> Self:
-        """Under the user's keys. A typed schedule sets the iterations, and stored ones are stretched to it."""
+    def with_typed(self, typed: dict[str, Any], others: Sequence[Any] = ()) -> Self:
+        """Under the user's keys. A typed schedule sets the iterations, and stored ones are stretched to it.
+
+        `others` are further typed values that may be schedules: those of the other priors, and of the degradations.
+        """
         options = self.changed(**typed)
-        lengths = {
-            len(value)
-            for key in options.schedules()
-            if key in typed and isinstance(value := getattr(options, key), list)
-        }
+        own = (getattr(options, key) for key in options.schedules() if key in typed)
+        lengths = {len(as_list(value)) for value in (*own, *others)} - {1}
         if lengths and "iterations" in self.key_names() and "iterations" not in typed:
             options = options.changed(iterations=max(lengths))
         if wrong := lengths - {count := getattr(options, "iterations", 1)}:

@@ -9,6 +9,7 @@ from fire_train.config.evaluation import OnImages, check_keys_reach_a_solver
 from fire_train.config.fields import Location, Many, Options, Seed, Whole
 from fire_train.config.manifest import BUNDLE
 from fire_train.config.problems import FOUR_PROBLEMS
+from fire_train.config.settings import SYNONYMS
 
 
 class Budget(Options):
@@ -41,6 +42,12 @@ class TuneConfig(Budget, OnImages):
             raise ValueError(f"out is the tuned bundle, so its name ends in .safetensors, but found {wrong[0].name}")
         if plain := [solver.name for solver in self.solver if not solver.kind.learned and not solver.kind.searched]:
             raise ValueError(f"solver={plain[0]} has no settings to tune. Leave it out")
+        solvers = [solver.name or "fire" for solver in self.solver]
+        for names in (solvers, [SYNONYMS.get(problem.name, problem.name) for problem in self.problem]):
+            if len(set(names)) < len(names):
+                raise ValueError(
+                    f"a bundle has one place for the settings of {max(names, key=names.count)}: name it once"
+                )
         if any(problem.mask not in (None, "random", "brush") for problem in self.problem):
             raise ValueError("tune works on crops, which a mask file does not fit. Use problem.mask=random or brush")
         check_keys_reach_a_solver(self.priors, self.solver, self.solver)

@@ -37,8 +37,8 @@ class DrpOptions(ScaledOptions):
     stages: Many[Iterations] | None = Field(None, description="the iterations with each prior in turn, if they differ")
     cg_iterations: Iterations = Field(3, description="steps of conjugate gradients in each iteration")
 
-    def with_typed(self, typed: dict[str, Any]) -> Self:
-        return super().with_typed({**typed, "stages": None} if "iterations" in typed else typed)
+    def with_typed(self, typed: dict[str, Any], others: Sequence[Any] = ()) -> Self:
+        return super().with_typed({**typed, "stages": None} if "iterations" in typed else typed, others)
 
     def check_use(self, priors: Sequence[Prior], measured: DegradationOptions) -> None:
         super().check_use(priors, measured)

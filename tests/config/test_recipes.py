@@ -233,6 +233,7 @@ def test_evaluation_keys_reach_lists(capsys):
         ("methods.a.per_problem.sr4.name=pnp", "not its name"),
         ("methods.a.per_problem.sr44.lam=1", "Did you mean sr4?"),
         ("methods.a.paper.sr44=20", "Did you mean sr4?"),
+        ("border=big", "border: expected a number of pixels or scale_squared"),
         ("recipe=levin", "add problem.kernel=FILE"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 from support import plan_for, tiny_prior, with_settings
 
 from fire_train.config.schedules import per_iteration
+from fire_train.errors import FireTrainError
 
 PRIOR = tiny_prior(sigma=[0.1, 3], noise=[0, 0.1])
 
@@ -77,6 +78,16 @@ def test_a_typed_schedule_sets_the_iterations_and_stored_ones_are_stretched():
     assert (found.iterations, per_iteration(found.gamma, 5)) == (5, [0, 1, 1, 0.5, 0.5])
     plan = plan_for([PRIOR, PRIOR], "blur", solver={"gamma": '[0.5,"[0,0.1,0.2]"]'})
     assert (plan.iterations, [own.gamma for own in plan.settings]) == (3, [0.5, [0, 0.1, 0.2]])
+
+
+def test_a_typed_schedule_of_the_degradation_counts_too_and_typed_lengths_must_agree():
+    prior = {"name": "a", "degradation": {"schedule": {"noise": "[0.1,0.05,0.01]"}}}
+    assert settings([], prior=prior).iterations == 3
+    for solver in ({"iterations": 2}, {"lam": [1, 2]}, {"gamma": [1, 1, 1, 1]}):
+        with pytest.raises(FireTrainError, match="a value for each of the"):
+            settings([], prior=prior, solver=solver)
+    with pytest.raises(FireTrainError, match="0 values for 1 priors"):
+        settings([], solver={"gamma": "[]"})
 
 
 def test_an_ensemble_that_was_not_tuned_together_shares_its_members_settings():

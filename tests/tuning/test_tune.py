@@ -234,6 +234,8 @@ def test_images_that_a_bundle_has_seen_are_marked_even_as_jpegs(words, photos, u
         (["prior=[a.safetensors,b.safetensors]"], "a different file for each"),
         (["problem=inpainting", "problem.mask=m.png"], "works on crops"),
         (["solver.tau=1"], "means nothing to fire"),
+        (["problem=[blur,motion_blur]"], "one place for the settings of blur"),
+        (["solver=[fire,fire]"], "one place for the settings of fire"),
         (["trails=3"], "Did you mean trials"),
     ],
 )
