@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fire_train.restoring.contradiction import borne_out
+from fire_train.restoring.contradiction import MEASURED, borne_out
 from fire_train.restoring.measurements import Measurement
 from fire_train.restoring.noise import Noise, estimate_noise
 from fire_train.restoring.spectrum import SMALLEST_SIDE, Fit, Spectrum
@@ -23,6 +23,7 @@ class Assessment(NamedTuple):
     doubt: str | None = None
     beyond_white: float = 1
     """The factor by which `noise` exceeds the white noise, where the kernel shows that."""
+    whitening: np.ndarray | None = None
 
 
 def assess(measurement: Measurement, compression: float, trust: bool) -> Assessment:
@@ -44,7 +45,10 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
         kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)
     if kernel is None:
         return Assessment(max(shown.white, OF_COMPRESSION * compression, LEAST_NOISE), None, doubt)
-    return Assessment(told := _told(fit, shown), kernel, doubt, max(told / fit.white, 1))
+    # Only noise is worth whitening: JPEG's error and the kernel's follow the scene.
+    told, is_noise = _told(fit, shown), not compression and fit.level < max(1.5 * shown.correlated, 0.03)
+    whitening = fit.whitening(told) if is_noise and fit.level > max(2.5 * fit.white, MEASURED) else None
+    return Assessment(told, kernel, doubt, max(told / fit.white, 1), whitening)
 
 
 def _without_kernel(measurement: Measurement, shown: Noise, compression: float) -> float:

@@ -33,6 +33,8 @@ class Measurement:
     physics: Physics | None = None
     clipped: np.ndarray | None = None
     """H x W x C: the values of a blurred picture that the sensor or the file could not hold, if any."""
+    whitening: np.ndarray | None = None
+    """A filter that makes the noise of a blurred picture white, if it is not."""
 
     @property
     def factor(self) -> int:

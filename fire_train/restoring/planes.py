@@ -21,7 +21,7 @@ from fire_train.restoring.measurements import Instrument, Measurement
 from fire_train.restoring.noise import Photons, estimate_photons
 from fire_train.restoring.photons import Light, RootOfLight
 from fire_train.restoring.scale import Scale
-from fire_train.restoring.solving import Solver
+from fire_train.restoring.solving import Solver, takes_any_data_term
 
 MOST_NOISE = 0.1  # that a prior is asked to remove; noisier data are scaled down
 LEAST_CLIPPED = 1e-4  # of the values
@@ -102,7 +102,7 @@ class PlaneRestorer:
             report.notes.append(f"the picture contradicts the blur given: {found.doubt}. So {done}; see problem.trust.")
         if found.kernel is None and stored.kernel is not None:
             stored = replace(stored, cell=cells_of(ProblemOptions.check({"name": "denoise"}))[0])
-        stored = replace(stored, kernel=found.kernel)
+        stored = replace(stored, kernel=found.kernel, whitening=found.whitening if options.noise is None else None)
 
         if photons:
             scale = scale._replace(span=max(scale.span, FEWEST_PHOTONS * photons.gain))
@@ -127,9 +127,8 @@ class PlaneRestorer:
         return found * unit
 
     def _light(self, measurement: Measurement, photons: float, read: float) -> Light:
-        plan = self.method.plan(measurement.cell)
-        needs_operator = plan.solver != "fire" or any(prior.is_conditioned for prior in plan.priors)
-        return (Light if needs_operator or measurement.physics else RootOfLight)(photons, read)
+        in_roots = takes_any_data_term(self.method.plan(measurement.cell)) and not measurement.physics
+        return (RootOfLight if in_roots else Light)(photons, read)
 
     def _solved(self, measurement: Measurement, noise: float, light: Light | None, report: Report) -> np.ndarray:
         plan = self.method.plan(measurement.cell.with_keys(noise=noise), gray=measurement.pixels.shape[2] == 1)

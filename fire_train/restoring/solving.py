@@ -66,7 +66,11 @@ class Solver:
                 physics = Convolution(kernels, [factor * length for length in part.shape[-2:]], factor)
             else:
                 part, physics = continued(part, kernels, factor, noise)
-            return InverseProblem(part, physics, noise, weights=_weights(part, seen, clipped, kernels.shape[1:], noise))
+            weights = _weights(part, seen, clipped, kernels.shape[1:], noise)
+            problem = InverseProblem(part, physics, noise, weights=weights)
+            if measurement.whitening is None or weights or light or not takes_any_data_term(plan):
+                return problem
+            return _whitened(problem, kernels, torch.from_numpy(measurement.whitening).to(kernels)[None])
 
         def solve(part: Tensor, *own: Tensor) -> Tensor:
             problem = posed(part, **dict(zip(marks, own, strict=True)))
@@ -82,6 +86,18 @@ class Solver:
         side = list(marks.values())
         image = solve(y, *side) if whole else in_tiles(solve, y, side, factor, self._side(measurement), margin)
         return image[0].permute(1, 2, 0).cpu().numpy()
+
+
+def takes_any_data_term(plan: Plan) -> bool:
+    """Whether the solver meets the operator only in its data step."""
+    return plan.solver == "fire" and not any(prior.is_conditioned for prior in plan.priors)
+
+
+def _whitened(problem: InverseProblem, kernels: Tensor, taps: Tensor) -> InverseProblem:
+    """The measurement and the kernel through one filter. Correlated noise leaves the finest detail nearly clean."""
+    size, reach = problem.y.shape[-2:], len(taps[0]) - 1
+    both = functional.conv2d(kernels[None], taps.flip(1, 2)[None], padding=reach)[0]
+    return InverseProblem(Convolution(taps, size).A(problem.y), Convolution(both, size), problem.sigma, problem.start())
 
 
 def _weights(

@@ -20,6 +20,7 @@ GRAINS = (0.7, 1.5)  # pixels: the widths of the correlated noises of which N is
 LEAST_GAIN = 0.015  # in misfit, for N to be more than white noise
 USUAL_MISFIT, OF_MISFIT = 0.15, 0.3  # and more of it, where the fit is worse than a photograph's
 FADE = 16  # pixels
+WHITENING_SIDE, WHITENING_GAINS = 15, (0.5, 4)
 SCENE_TERMS = 9
 LEVELS = np.geomspace(1e-5, 1, 300)[:, None]
 
@@ -32,6 +33,15 @@ class Fit(NamedTuple):
     misfit: float
     """The mean squared error of the power's logarithm, beyond what chance gives."""
     scene: np.ndarray
+    """The weights of the terms of log S."""
+    grains: np.ndarray
+    """The power at frequency 0 of the white noise and of each correlated one."""
+
+    def whitening(self, level: float) -> np.ndarray:
+        """A small filter that makes the noise about white, at this level."""
+        radius = np.hypot(fftfreq(WHITENING_SIDE)[:, None], rfftfreq(WHITENING_SIDE))
+        gain = level / np.sqrt(_noises(radius)[..., : len(self.grains)] @ self.grains)
+        return np.fft.fftshift(irfft2(gain.clip(*WHITENING_GAINS), (WHITENING_SIDE, WHITENING_SIDE)))
 
 
 class Spectrum:
@@ -83,7 +93,7 @@ class Spectrum:
 
     def _fit(self, gain: np.ndarray, only_white: bool) -> Fit:
         radius, terms = self.radius[self.chosen], self._scene_terms(self.chosen)
-        noises = np.exp(-np.square(2 * np.pi * np.outer(radius, (0, *GRAINS))))
+        noises = _noises(radius)
         wrong = 1 - np.exp(-np.square(radius / (2.4 * self.lowest)))  # any kernel keeps the coarsest detail
         count = 1 if only_white else noises.shape[1] + 1
 
@@ -111,7 +121,12 @@ class Spectrum:
         passed = gain * scene
         wiener_errors = (scene * (LEVELS**4 + passed * rest.sum(1)) / (passed + LEVELS**2) ** 2) @ self.weights
         misfit = 2 * found.cost / len(radius) - float(polygamma(1, len(self.tiles)))
-        return Fit(np.exp(found.x[SCENE_TERMS] / 2), LEVELS[wiener_errors.argmin(), 0], misfit, found.x[:SCENE_TERMS])
+        grains = np.exp(found.x[SCENE_TERMS:][: noises.shape[1]])
+        return Fit(np.sqrt(grains[0]), LEVELS[wiener_errors.argmin(), 0], misfit, found.x[:SCENE_TERMS], grains)
+
+
+def _noises(radius: np.ndarray) -> np.ndarray:
+    return np.exp(-np.square(2 * np.pi * radius[..., None] * (0, *GRAINS)))
 
 
 def _window(unseen: np.ndarray) -> np.ndarray:
