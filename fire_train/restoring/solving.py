@@ -1,7 +1,7 @@
 """One measurement to one image. A large one is solved in overlapping tiles, each a problem of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -66,11 +66,10 @@ class Solver:
                 physics = Convolution(kernels, [factor * length for length in part.shape[-2:]], factor)
             else:
                 part, physics = continued(part, kernels, factor, noise)
-            weights = _weights(part, seen, clipped, kernels.shape[1:], noise)
-            problem = InverseProblem(part, physics, noise, weights=weights)
-            if measurement.whitening is None or weights or light or not takes_any_data_term(plan):
-                return problem
-            return _whitened(problem, kernels, torch.from_numpy(measurement.whitening).to(kernels)[None])
+            problem = InverseProblem(part, physics, noise)
+            if measurement.whitening is not None and not light and takes_any_data_term(plan):
+                problem = _whitened(problem, kernels, torch.from_numpy(measurement.whitening).to(kernels)[None])
+            return replace(problem, weights=_weights(problem.y, seen, clipped, kernels.shape[1:], noise))
 
         def solve(part: Tensor, *own: Tensor) -> Tensor:
             problem = posed(part, **dict(zip(marks, own, strict=True)))

@@ -1,5 +1,6 @@
 import io
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,9 @@ from scipy import ndimage
 from support import ROOT, batch, picture
 
 from fire_train.images.files import read_image
-from fire_train.restoring import borders
+from fire_train.physics import Convolution
+from fire_train.problem import InverseProblem
+from fire_train.restoring import borders, photons
 from fire_train.restoring.compression import compression_error
 from fire_train.restoring.contradiction import borne_out
 from fire_train.restoring.frames import scene_of
@@ -70,12 +73,12 @@ def test_too_few_pixels_give_no_estimate():
     assert estimate_noise(picture(0, 3, 1)) is None
 
 
-@pytest.mark.parametrize(("gain", "offset", "photons"), [(1, 0, 20), (2.5, 100, 500)])
-def test_photon_noise_gives_the_cameras_gain(gain, offset, photons):
+@pytest.mark.parametrize(("gain", "offset", "count"), [(1, 0, 20), (2.5, 100, 500)])
+def test_photon_noise_gives_the_cameras_gain(gain, offset, count):
     blurred = photo(kernel=gaussian(1.5))
-    found = estimate_photons(gain * np.random.default_rng(0).poisson(photons * blurred) + offset + 0.0)
+    found = estimate_photons(gain * np.random.default_rng(0).poisson(count * blurred) + offset + 0.0)
     assert found.gain == pytest.approx(gain, rel=0.15)
-    assert -found.base / found.gain == pytest.approx(offset, abs=0.03 * gain * photons)
+    assert -found.base / found.gain == pytest.approx(offset, abs=0.03 * gain * count)
 
 
 @pytest.mark.parametrize("name", ["astronaut", "cat", "stream"])
@@ -176,3 +179,27 @@ def test_the_continuation_is_the_gaussian_conditional_mean(monkeypatch):
     values = y.flatten().numpy()
     expected = values.mean() + covariance[:, seen] @ np.linalg.solve(covariance[seen][:, seen], values - values.mean())
     assert extended.flatten().numpy()[~seen] == pytest.approx(expected[~seen], abs=2e-3)
+
+
+def test_text_and_lamps_contradict_no_blur():
+    page = np.full((232, 232), 255, np.uint8)
+    for line in range(17):
+        cv2.putText(page, f"The quick brown fox jumps {line}", (2, 14 * line), 0, 0.45, 0, 1, cv2.LINE_AA)
+    lamps = picture(0, 232, 232)[..., 0]
+    lamps[40::70, 50::70] = 150
+    for scene in (page / 280, lamps):
+        blurred = ndimage.gaussian_filter(scene, 1.5)[20:-20, 20:-20]
+        spectrum = Spectrum(noisy(blurred.clip(0, 1)[..., None], 0.003), 25, unseen=blurred >= 1)
+        assert spectrum.fit(gaussian(1.5)).level == pytest.approx(0.003, rel=0.3)
+
+
+def test_the_data_step_in_roots_minimises_the_poisson_cost(monkeypatch):
+    monkeypatch.setattr(photons, "SCORING_STEPS", 12)
+    light, x = photons.RootOfLight(50, 0), batch(1, 16, 16)
+    physics = Convolution(torch.tensor(SHAKE, dtype=torch.float32)[None], (16, 16))
+    y = torch.poisson(50 * physics.A(x), torch.Generator().manual_seed(0)) / 50
+    near = light.root(x.flip(-1)) - light.black
+    root = light.posed(InverseProblem(y, physics)).prox(near, 5).requires_grad_()
+    expected = physics.A(light.image(root)) + light.black**2
+    cost = 5 / 4 * (expected - (y + light.black**2) * expected.log()).sum() + (root - near).square().sum() / 2
+    assert torch.autograd.grad(cost, root)[0].abs().max() < 1e-3

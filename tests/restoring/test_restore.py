@@ -302,6 +302,27 @@ def test_a_mosaic_becomes_a_colour_image(pattern, form, keys, bundle, tmp_path):
     assert psnr(tmp_path / "a-restored.tif", truth) > 26
 
 
+def test_correlated_noise_is_whitened(words, tmp_path, capsys):
+    truth = read_image(ROOT / "data/photos/astronaut.png")[40:190, 40:190]
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal(truth.shape), (0.8, 0.8, 0))
+    blurred = ndimage.convolve(truth, KERNEL[..., None] / KERNEL.sum()) + 0.01 * noise / noise.std()
+    write_image(tmp_path / "a.png", blurred[10:-10, 10:-10])
+    run("restore", tmp_path / "a.png", *words)
+    level = capsys.readouterr().err.partition("the noise is about ")[2].split()[0]
+    run("restore", tmp_path / "a.png", *words, f"problem.noise={level}", f"out={tmp_path / 'white.png'}")
+    found, white = (psnr(tmp_path / name, truth[10:-10, 10:-10]) for name in ("a-restored.png", "white.png"))
+    assert found > max(white + 0.3, psnr(blurred, truth) + 4)
+
+
+def test_clipped_lamps_do_not_spoil_the_picture(words, tmp_path):
+    scene = picture(50, 96, 96)
+    scene[30, 30] = scene[60, 70] = 30
+    blurred = ndimage.convolve(scene, KERNEL[..., None] / KERNEL.sum()).clip(0, 1)
+    write_image(tmp_path / "a.png", blurred + np.random.default_rng(0).normal(0, 0.005, scene.shape))
+    run("restore", tmp_path / "a.png", *words)
+    assert psnr(tmp_path / "a-restored.png", scene.clip(0, 1)) > psnr(blurred, scene.clip(0, 1)) + 2
+
+
 def test_denoising(bundle, tmp_path):
     truth = picture(50, 64, 64)
     write_image(tmp_path / "a.png", truth + np.random.default_rng(0).normal(0, 0.04, truth.shape))
