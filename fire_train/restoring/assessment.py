@@ -44,7 +44,7 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
     if not trust:
         kernel, fit, doubt = borne_out(spectrum, kernel, fit, most)
     if kernel is None:
-        return Assessment(max(shown.white, OF_COMPRESSION * compression, LEAST_NOISE), None, doubt)
+        return Assessment(alone, None, doubt)
     # Only noise is worth whitening: JPEG's error and the kernel's follow the scene.
     told, is_noise = _told(fit, shown), not compression and fit.level < max(1.5 * shown.correlated, 0.03)
     whitening = fit.whitening(told) if is_noise and fit.level > max(2.5 * fit.white, MEASURED) else None

@@ -1,5 +1,6 @@
 """Whether a picture bears out the blur that the user gave, and what to undo if it does not."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ RINGING = 0.015  # the right kernel's solution is 2 to 13% smoother than that of
 CHANCE = 5  # over the side in pixels: by how much two solutions may differ for no reason
 NARROWINGS = (0.85, 0.75, 0.65, 0.55, 0.45, 0.35, 0.25, 0.15)
 LENS = 0.8  # pixels: a sharp photo is blurred by nearly this much
-TURNS = {
+TURNS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "flipped top to bottom": np.flipud,
     "transposed": np.transpose,
     "turned a quarter to the left": np.rot90,

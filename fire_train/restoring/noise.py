@@ -7,7 +7,7 @@ choice does not bias the measure.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import dctn
+from scipy.fft import dctn, idctn
 
 SIDES = (8, 4, 2)
 LEAST_BLOCKS, MOST_BLOCKS = 64, 50_000
@@ -17,7 +17,7 @@ EVEN = 0.85  # noise is as strong in the flattest blocks as in the next, and tex
 ROUNDING = 0.002  # what 8 bits leave is no evidence of noise in the colour
 MOST_CORRELATED = 0.05  # more than this, with no fine noise beside it, is texture
 LEAST_RISE = 2.5  # of the variance from dark to bright, for photon noise
-BRIGHTNESS_BINS = 10
+BRIGHTER = (0.85, 0.7, 0.55, 0.4, 0.28, 0.18, 0.1, 0.05, 0.025, 0.012)  # shares of the blocks: the bright may be few
 
 
 class Noise(NamedTuple):
@@ -96,19 +96,28 @@ def estimate_photons(pixels: np.ndarray) -> Photons | None:
     blocks = blocks[(highest < highest.max()) & (highest > blocks.min((1, 2)))]
     if len(blocks) < 4 * LEAST_BLOCKS:
         return None
-    brightness, power = blocks.mean((1, 2)), dctn(blocks, axes=(1, 2), norm="ortho") ** 2
-    frequency = np.add(*np.indices(blocks.shape[1:]))
+    power, frequency = dctn(blocks, axes=(1, 2), norm="ortho") ** 2, np.add(*np.indices(blocks.shape[1:]))
+    # Fine cosines see little of a block's edges, so its brightness is weighted as they are.
+    waves = idctn(
+        np.eye(frequency.size).reshape(-1, *frequency.shape)[frequency.ravel() >= 8], axes=(1, 2), norm="ortho"
+    )
+    brightness = np.tensordot(blocks, np.square(waves).mean(0))
     detail, fine, finest = (
         power[:, (low <= frequency) & (frequency < high)].mean(1) for low, high in ((1, 8), (8, 11), (11, 15))
     )
-    ranks = len(blocks) * (1 - np.linspace(1, 0.2, BRIGHTNESS_BINS, endpoint=False)[1:] ** 2)  # the bright are few
+    ranks = np.array([len(blocks) * (1 - share) for share in BRIGHTER if share * len(blocks) >= LEAST_BLOCKS / 2])
     bins = [each[detail[each] <= np.median(detail[each])] for each in np.split(brightness.argsort(), ranks.astype(int))]
     means, fine, finest = (np.array([values[each].mean() for each in bins]) for values in (brightness, fine, finest))
-    variances = (fine + finest) / 2
-    if finest.min() <= 0 or variances[-2:].min() < LEAST_RISE * variances[0] or np.median(fine / finest) > 1.25:
+    variances = (18 * fine + 10 * finest) / 28  # by their numbers of cosines
+    if (
+        finest.min() <= 0
+        or variances[-2:].min() < LEAST_RISE * variances[0]
+        or np.quantile(fine / (finest + 0.01 * finest.max()), 0.4) > 1.25
+    ):
         return None
-    gain, base = np.polyfit(means, variances, 1, w=1 / variances)
-    return Photons(gain, base) if np.median(np.abs((gain * means + base) / variances - 1)) < 0.12 else None
+    unit = variances + 0.01 * variances.max()  # a few single photons on black follow no line
+    gain, base = np.polyfit(means, variances, 1, w=np.sqrt([len(each) for each in bins]) / unit)
+    return Photons(gain, base) if np.median(np.abs(gain * means + base - variances) / unit) < 0.12 else None
 
 
 def _whole_blocks(pixels: np.ndarray) -> np.ndarray | None:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from fire_train.cells import cells_of
-from fire_train.config.problems import ProblemOptions
 from fire_train.config.restoring import RestoreConfig
 from fire_train.errors import FireTrainError
 from fire_train.images.levels import DARK, white_of
@@ -98,10 +96,11 @@ class PlaneRestorer:
         compression = compression_error(stored.pixels) if stored.pixels.itemsize == 1 else 0
         found = assess(replace(stored, pixels=scale.to_prior(stored.pixels)), compression / scale.span, options.trust)
         if found.doubt:
-            done = "only its noise is removed" if found.kernel is None else "it is restored accordingly"
+            done = "it is left as it is" if found.kernel is None else "it is restored accordingly"
             report.notes.append(f"the picture contradicts the blur given: {found.doubt}. So {done}; see problem.trust.")
-        if found.kernel is None and stored.kernel is not None:
-            stored = replace(stored, cell=cells_of(ProblemOptions.check({"name": "denoise"}))[0])
+            if found.kernel is None:
+                report.advance(1)
+                return stored.pixels
         stored = replace(stored, kernel=found.kernel, whitening=found.whitening if options.noise is None else None)
 
         if photons:

@@ -105,9 +105,15 @@ def test_an_exact_kernel_leaves_only_the_noise(kernel, sigma):
 
 
 def test_a_kernels_own_error_counts_as_noise():
-    spectrum = Spectrum(noisy(photo(kernel=SHAKE), 0.001), 11)
-    measured = SHAKE + np.random.default_rng(0).normal(0, 0.01, SHAKE.shape)
-    assert spectrum.fit(measured / measured.sum()).level > 0.003
+    true = SHAKE + np.random.default_rng(0).normal(0, 0.008, SHAKE.shape)
+    assert Spectrum(noisy(photo(kernel=true / true.sum()), 0.001), 11).fit(SHAKE).level > 0.003
+
+
+def test_the_whitening_filter_evens_out_the_noise():
+    taps = Spectrum(noisy(noisy(photo(kernel=SHAKE), 0.015, grain=0.8), 0.003), 11).fit(SHAKE).whitening(0.015)
+    noise = noisy(noisy(np.zeros((128, 128, 1)), 0.015, grain=0.8), 0.003)[..., 0]
+    before, after = ((each[1:] * each[:-1]).mean() / each.var() for each in (noise, ndimage.convolve(noise, taps)))
+    assert abs(after) < 0.5 * before
 
 
 @pytest.mark.parametrize(

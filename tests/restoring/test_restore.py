@@ -257,12 +257,12 @@ def test_a_sharp_picture_is_not_sharpened(words, tmp_path, capsys):
     write_image(tmp_path / "a.png", sharp)
     run("restore", tmp_path / "a.png", words[0], "problem=gaussian_blur", "problem.sigma=2")
     assert "contradicts the blur" in capsys.readouterr().err
-    assert psnr(tmp_path / "a-restored.png", sharp) > 33
+    assert np.array_equal(read_pixels(tmp_path / "a-restored.png"), read_pixels(tmp_path / "a.png"))
 
 
 def test_peaks_above_white_survive_and_photon_noise_is_weighted(bundle, tmp_path, capsys):
     truth = np.full((96, 96), 5.0)
-    truth[8::16, 8::16] = 30000
+    truth[8::23, 8::19] = 30000
     truth = ndimage.gaussian_filter(truth, 1) + 300 * picture(0, 96, 96)[..., 0] ** 4
     counts = np.random.default_rng(0).poisson(ndimage.gaussian_filter(truth, 1.5)).astype(np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", counts)
@@ -302,16 +302,13 @@ def test_a_mosaic_becomes_a_colour_image(pattern, form, keys, bundle, tmp_path):
     assert psnr(tmp_path / "a-restored.tif", truth) > 26
 
 
-def test_correlated_noise_is_whitened(words, tmp_path, capsys):
+def test_correlated_noise_is_not_taken_for_detail(words, tmp_path):
     truth = read_image(ROOT / "data/photos/astronaut.png")[40:190, 40:190]
     noise = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal(truth.shape), (0.8, 0.8, 0))
     blurred = ndimage.convolve(truth, KERNEL[..., None] / KERNEL.sum()) + 0.01 * noise / noise.std()
     write_image(tmp_path / "a.png", blurred[10:-10, 10:-10])
     run("restore", tmp_path / "a.png", *words)
-    level = capsys.readouterr().err.partition("the noise is about ")[2].split()[0]
-    run("restore", tmp_path / "a.png", *words, f"problem.noise={level}", f"out={tmp_path / 'white.png'}")
-    found, white = (psnr(tmp_path / name, truth[10:-10, 10:-10]) for name in ("a-restored.png", "white.png"))
-    assert found > max(white + 0.3, psnr(blurred, truth) + 4)
+    assert psnr(tmp_path / "a-restored.png", truth[10:-10, 10:-10]) > psnr(blurred, truth) + 4
 
 
 def test_clipped_lamps_do_not_spoil_the_picture(words, tmp_path):
