@@ -86,9 +86,8 @@ class Plan:
             return "Tuned on an operator that the bundle does not record"
         if self.cell.operator not in self.source.operators:
             return "Tuned on another operator"
-        return f"Tuned in {self.source.trials} trials" + f" and {self.source.steps} gradient steps" * bool(
-            self.source.steps
-        )
+        budget = {"trial": self.source.trials, "gradient step": self.source.steps}
+        return "Tuned in " + " and ".join(f"{n} {unit}{'s' * (n > 1)}" for unit, n in budget.items() if n)
 
     @cached_property
     def digest(self) -> str:

@@ -119,7 +119,7 @@ def test_a_pages_commands_run_in_order(page, desk):
     if page.name == "README.md":
         assert (desk / "sharp.png").exists()
     if page.name == "guides.md":
-        assert "1 gradient steps: tuned, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
+        assert "1 gradient step: tuned, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
 
 
 def test_the_examples_in_the_help_run(desk, capsys):

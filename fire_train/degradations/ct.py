@@ -32,8 +32,8 @@ class _Product(torch.autograd.Function):
         return torch.stack([matrix @ plane for plane in x.flatten(0, 1).flatten(1)]).unflatten(0, x.shape[:2])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return _Product.apply(gradient, *context.matrices), None, None
+    def backward(context: Any, *gradients: Any) -> Any:
+        return _Product.apply(gradients[0], *context.matrices), None, None
 
 
 class Radon(Physics):

@@ -58,9 +58,9 @@ class FireOptions(DegradingOptions):
 
         parts = {part.name: part for part in prior.degradation.options.leaves()}
         if prior.restorer.options.side_input == "noise_level" and "noise" in parts:
-            for first, factor in ((0.1, 2), (0.1, 10), (0.25, 2), (0.25, 30)):
+            for first, weight in ((0.1, 2), (0.1, 10), (0.25, 2), (0.25, 30)):
                 levels = [min(first * (noise / 0.01) ** 0.5 * share, 1) for share in falling]
-                lam = [factor * (level / noise) ** 2 for level in levels]
+                lam = [weight * (level / noise) ** 2 for level in levels]
                 yield keys(lam, 1, name="noise", noise=0, schedule={"level": [levels[0], *levels]})
         most = max(part.noise[1] for part in (prior.degradation.options, *parts.values()))
         for strength, added, gamma, factor in STARTS:

@@ -30,7 +30,9 @@ class Descent:
         self.logs = [
             {key: torch.zeros(len(v) + 1, requires_grad=True) for key, v in free.items()} for free in self.starts
         ]
-        groups = [{"params": [log], "key": key} for logs in self.logs for key, log in logs.items()]
+        groups: list[dict[str, Any]] = [
+            {"params": [log], "key": key} for logs in self.logs for key, log in logs.items()
+        ]
         self.optimizer = torch.optim.Adam(groups, betas=BETAS)
         self.steps = state["steps"] if state else 0
         for group, saved in zip(groups, state["values"] if state else (), strict=False):

@@ -27,7 +27,7 @@ def listed_starts(task: Task, given: Sequence[Settings] = ()) -> list[Settings]:
     kind, own = task.method.kind, task.plan().settings
     if issubclass(kind, FireOptions) and own[0].iterations > TUNED_ITERATIONS:
         own = [each.changed(iterations=TUNED_ITERATIONS) for each in own]
-    usual = [list(kind.starts(prior, max(task.noise, LEAST_NOISE))) for prior in task.method.members or [None]]
+    usual = [list(kind.starts(prior, max(task.noise, LEAST_NOISE))) for prior in task.method.members or (None,)]
     count = max(map(len, usual)) if all(usual) else 0
     starts = [together([kind.check(keys[n % len(keys)]) for keys in usual]) for n in range(count)]
     grid = [dict(zip(kind.searched, values, strict=True)) for values in itertools.product(*kind.searched.values())]
