@@ -54,7 +54,7 @@ def test_import_feeds_the_network_as_its_authors_do_and_export_gives_it_back(nam
     assert len(column(tmp_path / "e/results.csv", "psnr")) == 4
     run("export", bundle, f"out={tmp_path / 'back.pth'}")
     back = torch.load(tmp_path / "back.pth", weights_only=True)
-    assert_close(back, dict(network.state_dict()), atol=0, rtol=0)
+    assert_close(back, {"params": dict(network.state_dict())}, atol=0, rtol=0)
 
 
 def test_lama_is_told_the_holes_and_refuses_a_blur(tmp_path, capsys):
