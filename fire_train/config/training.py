@@ -39,7 +39,7 @@ def _weights(text: str) -> str:
 class ValidationOptions(Options):
     images: Whole = Field(8, ge=1, le=1000, description="images held out of training")
     size: Whole = Field(256, ge=16, le=256, description="side of the central crop that is scored")
-    every: Whole = Field(1000, ge=1, description="steps between validations")
+    every: Whole = Field(1000, ge=1, description="steps between validations; unset, a short run has five")
     problem: Many[ProblemName] = Field(
         list(FOUR_PROBLEMS), min_length=1, max_length=32, description="the problems of the FiRe runs: all four"
     )
@@ -120,7 +120,7 @@ class TrainConfig(MachineOptions):
     logger: Literal["csv", "wandb"] = Field("csv", description="csv, or wandb as well")
     validates: bool = Field(True, alias="validate", description="false skips validation and the closing FiRe run")
     checkpoint_every: Whole = Field(1000, ge=1, description="steps between checkpoints")
-    validation: ValidationOptions = Field(default_factory=ValidationOptions)
+    validation: ValidationOptions = Field(default_factory=ValidationOptions, validate_default=True)
     network: AnyNetwork
     degradation: AnyDegradation
     solvers: dict[ProblemName, AnySolver] = Field({}, description="the bundle's FiRe settings, per problem")
@@ -128,6 +128,12 @@ class TrainConfig(MachineOptions):
     @classmethod
     def rearrange(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {**values, "trainable": "all"} if values.get("init") == "scratch" else values
+
+    @field_validator("validation")
+    @classmethod
+    def _often_enough(cls, options: ValidationOptions, info: ValidationInfo) -> ValidationOptions:
+        every = min(options.every, max(info.data.get("steps", 0) // 5, 50))
+        return options if "every" in options.model_fields_set else options.model_copy(update={"every": every})
 
     @field_validator("solvers")
     @classmethod

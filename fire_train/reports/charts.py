@@ -1,19 +1,24 @@
-"""Charts, as SVG in a data URL."""
+"""Charts, as SVG in a data URL, and for a paper as PDF."""
 
 import base64
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from fire_train.runtime.files import replacing
 
 STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -23,11 +28,16 @@ DASHES = ("-", "--", ":")  # for when the ten colours run out
 
 
 @contextmanager
-def _axes(title: str, x_label: str, y_label: str, svg: io.BytesIO, extra_height: float = 0) -> Iterator[Any]:
+def _axes(
+    title: str, x_label: str, y_label: str, svg: io.BytesIO, extra_height: float = 0, pdf: Path | None = None
+) -> Iterator[Any]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # the browser has the missing glyphs
         figure = Figure((4.2, 2.9 + extra_height), layout="constrained")
         yield figure.add_subplot(title=_printable(title), xlabel=_printable(x_label), ylabel=_printable(y_label))
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        if pdf:
+            with replacing(pdf) as draft:
+                figure.savefig(draft, format="pdf", metadata=dict.fromkeys(["Creator", "CreationDate", "Producer"]))
 
 
 def _printable(text: str) -> str:
@@ -44,14 +54,21 @@ def line_chart(
     y_label: str,
     lines: Mapping[str, tuple[Sequence[float], Sequence[float]]],
     from_zero: bool = False,
+    log: bool = False,
+    pdf: Path | None = None,
 ) -> str:
-    with _axes(title, x_label, y_label, svg := io.BytesIO(), 0.17 * len(lines) * (len(lines) > 1)) as axes:
+    with _axes(title, x_label, y_label, svg := io.BytesIO(), 0.17 * len(lines) * (len(lines) > 1), pdf) as axes:
         drawn = [
             axes.plot(x, y, DASHES[n // 10 % 3], marker="." if len(x) <= 12 else "")[0]
             for n, (x, y) in enumerate(lines.values())
         ]
         axes.grid(alpha=0.25)
         axes.locator_params("x", integer=all(isinstance(at, int) for x, _ in lines.values() for at in x), nbins=6)
+        if log:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+            axes.yaxis.set_minor_formatter("{x:g}")
         if from_zero:
             axes.set_ylim(bottom=0)
         if len(lines) > 1:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import textwrap
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,6 +19,8 @@ LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},
 }
+GREEK_CAPITALS = ("gamma", "delta", "theta", "lambda", "xi", "pi", "sigma", "upsilon", "phi", "psi", "omega")
+PLAIN_SIGNS = "ßæÆœŒøØłŁ°±×§£–—‘’“”"
 
 
 class Best(str):
@@ -77,11 +80,24 @@ def as_markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{escape(_one_line(table.legend))}\n"
 
 
+def _in_latex(letter: str) -> str:
+    """pdfLaTeX stops at a letter that its standard fonts lack, so such a one is written as its code."""
+    if letter in LATEX or letter.isascii():
+        return LATEX.get(letter, letter)
+    if greek := re.fullmatch("GREEK (SMALL|CAPITAL) LETTER ([A-Z]+)", unicodedata.name(letter, "")):
+        name = greek[2].lower().replace("lamda", "lambda")
+        if name in GREEK_CAPITALS or (greek[1] == "SMALL" and name != "omicron"):
+            return f"$\\{name if greek[1] == 'SMALL' else name.title()}$"
+    base, *accents = unicodedata.normalize("NFD", letter)
+    known = (base.isascii() and ord(letter) < 0x180 and "\N{COMBINING OGONEK}" not in accents) or letter in PLAIN_SIGNS
+    return letter if known else f"U+{ord(letter):04X}"
+
+
 def as_latex(table: Table, name: str) -> str:
     """It needs no package. Its label is `tab:` and the plain letters of `name`."""
 
     def escape(text: str) -> str:
-        return text.translate(str.maketrans(LATEX))
+        return "".join(map(_in_latex, unicodedata.normalize("NFKC", text)))
 
     def figures(text: str) -> str:
         return re.sub(r"-(?=\d)", "$-$", escape(text))
