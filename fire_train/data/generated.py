@@ -53,8 +53,8 @@ def _palette(photo: np.ndarray, rng: Random) -> np.ndarray:
 
 def _surface(photos: Sequence[np.ndarray], rng: Random) -> np.ndarray:
     """A factor near 1: smooth shading, and a photo's fine detail as texture."""
-    cells, photo = rng.randint(4, 24), photos[rng.randint(len(photos))].astype(np.float32) / 255
-    photo = cv2.resize(photo, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    cells, whole = rng.randint(4, 24), photos[rng.randint(len(photos))].astype(np.float32) / 255
+    photo = cv2.resize(whole, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     shading = cv2.resize(rng.normal(1, 0.12, (cells, cells)), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
     texture = (photo - cv2.GaussianBlur(photo, (0, 0), 4)) * rng.uniform(0, 1.2)
     return cv2.resize((shading[..., None] + texture).astype(np.float32), (CANVAS, CANVAS))

@@ -88,8 +88,10 @@ def _in_latex(letter: str) -> str:
         name = greek[2].lower().replace("lamda", "lambda")
         if name in GREEK_CAPITALS or (greek[1] == "SMALL" and name != "omicron"):
             return f"$\\{name if greek[1] == 'SMALL' else name.title()}$"
-    base, *accents = unicodedata.normalize("NFD", letter)
-    known = (base.isascii() and ord(letter) < 0x180 and "\N{COMBINING OGONEK}" not in accents) or letter in PLAIN_SIGNS
+    parts = unicodedata.normalize("NFD", letter)
+    known = (
+        parts[0].isascii() and ord(letter) < 0x180 and "\N{COMBINING OGONEK}" not in parts
+    ) or letter in PLAIN_SIGNS
     return letter if known else f"U+{ord(letter):04X}"
 
 

@@ -33,7 +33,12 @@ def _inherited(path: Path, degradation: Degradation) -> list[Stored]:
     """The settings of a bundle with the same degradation, which suit it better than the recipe's do."""
     if not is_bundle(path) or (manifest := read_manifest(path)).degradation.plain() != degradation.options.plain():
         return []
-    untuned = {"origin": "training", "trials": None, "steps": None, "operators": []}  # they were for other weights
+    untuned: dict[str, object] = {
+        "origin": "training",
+        "trials": None,
+        "steps": None,
+        "operators": [],
+    }  # they were for other weights
     ranked = sorted((entry for entry in manifest.settings if not entry.ensemble), key=lambda e: ORIGINS.index(e.origin))
     return [e.model_copy(update=untuned) if e.origin == "tuning" else e for e in ranked]
 

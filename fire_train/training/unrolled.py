@@ -117,7 +117,7 @@ def _first_settings(
 
     def earlier(name: str, level: float) -> Any:
         found = lookup(prior.stored, "fire", with_lenders(name), level)
-        return found and found.solver.changed(iterations=options.calls + 1)  # type: ignore[attr-defined]
+        return found and found.solver.changed(iterations=options.calls + 1)
 
     def usual(level: float) -> Any:
         return FireOptions.check(next(FireOptions.starts(prior, level, options.calls + 1)))
