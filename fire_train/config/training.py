@@ -165,6 +165,11 @@ class TrainConfig(MachineOptions):
     def unrolls(self) -> bool:
         return "solver" in (self.objective, *(stage.objective for stage in self.stages))
 
+    @property
+    def trains_one_pass(self) -> bool:
+        """Whether the network is still taught to undo its whole degradation when the run ends."""
+        return self.objective == "restoration" or self.unroll.restoration > 0
+
     def phases(self) -> list[Phase]:
         """Those with at least one step."""
         ends = [int(self.steps * share) for share in accumulate(stage.share for stage in self.stages)]

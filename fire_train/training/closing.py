@@ -56,7 +56,7 @@ def close_run(
     save_bundle(prior, out / BUNDLE)
     history = read_history(out / folder.HISTORY) if (out / folder.HISTORY).exists() else []
     table = None
-    sections = [curves(history)] if history else []
+    sections = [curves(history, config.trains_one_pass)] if history else []
     kept = f" The weights of step {step:,} were the best as a prior, and are kept." * (step < config.steps)
     if held_out:
         prior = load_bundle(out / BUNDLE, device, config.precision)  # what is proved is the file itself
@@ -75,10 +75,10 @@ def close_run(
         sections = [
             study.scores_section("Inside FiRe-HQS, on held-out images"),
             *sections,
-            *samples(prior, held_out, device),
+            *(samples(prior, held_out, device) if config.trains_one_pass else []),
             *details(study),
         ]
-        if validation:
+        if validation and config.trains_one_pass:
             say(
                 f"Held-out images: {validation['input_psnr']:.2f} dB degraded, {validation['psnr']:.2f} dB "
                 f"restored.{kept}"

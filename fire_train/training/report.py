@@ -18,7 +18,7 @@ SHOWN_IMAGES, SHOWN_DRAWS = 4, 3
 CURVE_POINTS = 400
 
 
-def curves(history: list[dict[str, float]]) -> Section:
+def curves(history: list[dict[str, float]], one_pass: bool) -> Section:
     size = -(-len(history) // CURVE_POINTS)
     groups = [history[start : start + size] for start in range(0, len(history), size)]
 
@@ -29,7 +29,7 @@ def curves(history: list[dict[str, float]]) -> Section:
         ]
 
     charts = [line_chart("Training loss", "step", "loss", {"loss": smoothed("loss")})]
-    if len(scored := [row for row in history if "val_psnr" in row]) > 1:
+    if one_pass and len(scored := [row for row in history if "val_psnr" in row]) > 1:
         steps = [row["step"] for row in scored]
         lines = {
             label: (steps, [row[name] for row in scored])
