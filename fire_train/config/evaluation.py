@@ -113,6 +113,9 @@ class EvalConfig(OnImages):
     border: Annotated[int | Literal["scale_squared"], BeforeValidator(_border)] = Field(
         0, description="pixels left out of the scores on each side, or scale_squared"
     )
+    crop: Many[Annotated[Whole, Field(ge=0)]] | None = Field(
+        None, min_length=3, max_length=3, description="[left,top,side] of the square that the report shows"
+    )
     baseline: str | None = Field(None, description="the method that the others are compared with: the first")
     methods: dict[str, MethodOptions] = Field({}, description="named rows, each with its prior and solver")
     bundles: dict[str, Location] = Field({}, description="short names for the bundles that methods use")
@@ -129,6 +132,8 @@ class EvalConfig(OnImages):
         rows = self.rows()
         if missing := [key for key in self.needs if not any(key in problem.given for problem in self.problem)]:
             raise ValueError(f"This table needs problem.{missing[0]}: add problem.{missing[0]}=FILE")
+        if self.crop and not self.crop[2]:
+            raise ValueError("crop is [left,top,side], and its side must be at least 1")
         if len(set(self.seed)) < len(self.seed):
             raise ValueError("seed names the same seed twice")
         if self.baseline is not None and self.baseline not in rows:

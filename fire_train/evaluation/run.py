@@ -1,13 +1,11 @@
 """`fire-train eval`: every method on every problem, image and seed, shared among the devices."""
 
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from fire_train.cells import cells_of
 from fire_train.config.evaluation import EvalConfig, MethodOptions
@@ -23,12 +21,12 @@ from fire_train.methods import Method, Plan
 from fire_train.reports.page import write_page
 from fire_train.reports.tables import as_latex, as_markdown, as_text
 from fire_train.runtime.cluster import Cluster, join_cluster
-from fire_train.runtime.files import digest_of, replacing, write_text
+from fire_train.runtime.files import digest_of, replacing, safe_names, write_text
 from fire_train.runtime.out_folder import claim, set_aside, write_config
 from fire_train.runtime.terminal import progress, say
 from fire_train.weights.loading import MissingWeights, PriorLoader
 
-OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images")
+OUTPUTS = ("report.html", "results.csv", "table.md", "table.tex", "images", "figures")
 
 
 def evaluate(config: EvalConfig) -> list[Row]:
@@ -91,7 +89,7 @@ def evaluate(config: EvalConfig) -> list[Row]:
             set_aside(out, OUTPUTS, "results")
         write_config(out, "eval", config.plain())
         write_text(stamp, fingerprint)
-        _publish(study, out)
+        _publish(study, out, config.crop)
         _export_pictures({identity: store.picture(key) for identity, key in keys.items()}, config)
     return rows
 
@@ -155,24 +153,15 @@ def _compute(
                 advance()
 
 
-def _folder_names(labels: Iterable[Any], name: Callable[[Any], str]) -> dict[Any, str]:
-    """Safe on any file system, and different even where capitals do not count."""
-    folders: dict[Any, str] = {}
-    for label in dict.fromkeys(labels):
-        safe = re.sub(r"[^\w+.-]+", "_", name(label)).strip("_.")[:100] or "unnamed"
-        folders[label] = f"{safe}.{len(folders)}" if safe.lower() in map(str.lower, folders.values()) else safe
-    return folders
-
-
 def _export_pictures(pictures: dict[Identity, Path], config: EvalConfig) -> None:
     """A grid has a folder for each cell inside the problem's."""
     cells = list(dict.fromkeys(cell for _, cell, _, _ in pictures))
-    methods, problems = _folder_names(config.rows(), str), _folder_names((cell[0] for cell in cells), str)
+    methods, problems = safe_names(config.rows()), safe_names(cell[0] for cell in cells)
     grids = {
         cell: name
         for problem in problems
         if (own := [cell for cell in cells if cell[0] == problem])[1:]
-        for cell, name in _folder_names(own, lambda cell: f"{cell[1]} noise {cell[2]:g}").items()
+        for cell, name in safe_names(own, lambda cell: f"{cell[1]} noise {cell[2]:g}").items()
     }
     for (image, cell, label, seed), source in pictures.items():
         folder = config.out / "images" / methods[label] / problems[cell[0]] / grids.get(cell, "")
@@ -184,11 +173,16 @@ def _export_pictures(pictures: dict[Identity, Path], config: EvalConfig) -> None
                 shutil.copyfile(source, draft)
 
 
-def _publish(study: Study, out: Path) -> None:
+def _publish(study: Study, out: Path, crop: list[int] | None) -> None:
     tables = study.tables()
     study.write_results(out / "results.csv")
     write_text(out / "table.md", "\n".join(map(as_markdown, tables.values())))
     write_text(out / "table.tex", "\n".join(map(as_latex, tables.values(), (out.name + suffix for suffix in tables))))
-    write_page(out / "report.html", f"Evaluation: {out.name}", "", [study.scores_section("Scores"), *details(study)])
+    write_page(
+        out / "report.html",
+        f"Evaluation: {out.name}",
+        "",
+        [study.scores_section("Scores"), *details(study, crop, out / "figures")],
+    )
     print("\n".join(map(as_text, tables.values())))
     say(f"Results: {out / 'results.csv'}\nReport: {out / 'report.html'}")

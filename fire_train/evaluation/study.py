@@ -22,6 +22,7 @@ from fire_train.methods import Method, Plan
 from fire_train.reports.page import Section
 from fire_train.reports.tables import Best, Table, write_csv
 
+INPUT = "degraded input"
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
 
 
@@ -92,7 +93,13 @@ class Study:
         return [use for use, names in self.seen.get(method, {}).items() if image in names]
 
     def _marked(self, method: str) -> str:
-        return f"{method} *" if self.seen.get(method) else method
+        return self.title(method) + " *" * bool(self.seen.get(method))
+
+    def title(self, method: str) -> str:
+        """Among other solvers, a row that is named after its prior alone is called FiRe too."""
+        solvers = {each.label: each.options.solver.name or "fire" for each in self.methods}
+        unnamed = solvers[method] == "fire" and "fire" not in method.lower() and len(set(solvers.values())) > 1
+        return f"FiRe {method}" if unnamed else method
 
     def _solvers(self) -> list[str]:
         """What the labels leave unsaid, where solvers are compared."""
@@ -100,7 +107,7 @@ class Study:
         return [
             f"{label}: {kind.meaning}."
             for label, kind in kinds.items()
-            if kind.meaning and len(set(kinds.values())) > 1 and "fire" not in label.lower()
+            if kind.meaning and len(set(kinds.values())) > 1 and "fire" not in self.title(label).lower()
         ]
 
     def tables(self) -> dict[str, Table]:
@@ -110,7 +117,21 @@ class Study:
             if ran and (cells := [cell for cell in self.cells if cell.name == problem.name])[1:]:
                 rows = {label: self.grouped[label, problem.name] for label in ran}
                 tables[f"-{problem.name}"] = grid_table(cells, rows, self._marked)
-        return tables | ({"-differences": table} if (table := self.differences_table()).rows else {})
+        others = {"-differences": self.differences_table(), "-cost": self.cost_table(ran)}
+        return tables | {name: table for name, table in others.items() if table.rows}
+
+    def cost_table(self, methods: Sequence[str]) -> Table:
+        columns = [
+            (p.name, name, digits) for p in self.problems for name, digits in (("calls", "g"), ("seconds", ".3g"))
+        ]
+        rows = [
+            [self.title(label), *(format(self.mean(label, *key), digits) for *key, digits in columns)]
+            for label in methods
+        ]
+        caption = (
+            f"Calls of the network, and seconds of solving on the {self.scorer.device.type.upper()}, for one image."
+        )
+        return Table([("", "method"), *(column[:2] for column in columns)], rows, caption)
 
     def scores_table(self) -> Table:
         shown = [
@@ -128,7 +149,7 @@ class Study:
                 _figure(self.mean(ran[0], problem, f"input_{metric}"), metric) if metric in ("psnr", "ssim") else ""
                 for problem, metric in columns
             )
-            rows.insert(0, ["degraded input", *inputs])
+            rows.insert(0, [INPUT, *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
         notes += [*self._solvers(), *seen_notes(self.seen), *tuning_notes(self.methods, self.plans)]
         if small := [
@@ -152,19 +173,22 @@ class Study:
     def differences_table(self) -> Table:
         ran = [method.label for method in self.methods if not method.missing]
         baseline = self.baseline or next(iter(ran), "")
-        others = [label for label in ran if label != baseline and baseline in ran]
+        others = [label for label in ran if label != baseline and baseline in (*ran, INPUT)]
         rows = [
             [self._marked(label), *(self._difference(label, baseline, p.name) for p in self.problems)]
             for label in others
         ]
         pairs = "images, each averaged over its seeds and cells" if len(self.cases) > 1 else "seeds"
         interval = f", with the 95% t interval, paired over {pairs}" if len(self.cases) * len(self.seeds) > 1 else ""
-        caption = f"PSNR minus that of {baseline}, in dB{interval}."
+        caption = f"PSNR minus that of {self.title(baseline) if baseline in ran else baseline}, in dB{interval}."
         return Table([("", "method"), *(("", problem.name) for problem in self.problems)], rows, caption)
 
     def _difference(self, method: str, baseline: str, problem: str) -> str:
         """Seeds and cells of one image are not independent evidence about other images, so they are averaged first."""
-        base = {(row.image, row.cell, row.seed): row.psnr for row in self.grouped[baseline, problem]}
+        base = {
+            (row.image, row.cell, row.seed): row.input_psnr if baseline == INPUT else row.psnr
+            for row in self.grouped[method if baseline == INPUT else baseline, problem]
+        }
         pairs = defaultdict(list)
         for row in self.grouped[method, problem]:
             pairs[row.image if len(self.cases) > 1 else str(row.seed)].append(

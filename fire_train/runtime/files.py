@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fire_train.errors import FireTrainError
 
@@ -52,3 +54,12 @@ def write_text(target: Path, text: str) -> None:
     """Replace `target` with UTF-8 text. Bytes of a file name that are not UTF-8 are written as escapes."""
     with replacing(target) as draft:
         draft.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def safe_names(labels: Iterable[Any], name: Callable[[Any], str] = str) -> dict[Any, str]:
+    """File names that any file system takes, and that differ even where capitals do not count."""
+    names: dict[Any, str] = {}
+    for label in dict.fromkeys(labels):
+        safe = re.sub(r"[^\w+.-]+", "_", name(label)).strip("_.")[:100] or "unnamed"
+        names[label] = f"{safe}.{len(names)}" if safe.lower() in map(str.lower, names.values()) else safe
+    return names

@@ -32,7 +32,6 @@ class FireOptions(DegradingOptions):
     learned: ClassVar[tuple[str, ...]] = ("lam", "gamma", "degradation")
     searched: ClassVar[Mapping[str, Sequence[Any]]] = {"output": ("u", "x")}
     noise_powers: ClassVar[Mapping[str, float]] = {"lam": -2}
-    meaning: ClassVar[str] = "FiRe-HQS"
 
     name: str = "fire"
     lam: Scheduled[Positive] = Field(50.0, description="weight of the data term")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fire_train.config.degradations import DegradationOptions
 from fire_train.config.solvers import SolverOptions
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 
 class PnpOptions(FireOptions):
-    meaning: ClassVar[str] = ""
-
     name: str = "pnp"
 
     @classmethod

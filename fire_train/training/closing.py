@@ -15,7 +15,7 @@ from fire_train.evaluation.cases import Case, plans_for
 from fire_train.evaluation.details import details
 from fire_train.evaluation.metrics import Protocol
 from fire_train.evaluation.scoring import Scorer, blank_row
-from fire_train.evaluation.study import Study
+from fire_train.evaluation.study import INPUT, Study
 from fire_train.images.files import NamedImage
 from fire_train.images.hashes import added
 from fire_train.methods import Method
@@ -134,4 +134,6 @@ def _tune_and_prove(prior: Prior, config: TrainConfig, held_out: Sequence[NamedI
                 pictures[row.identity] = picture
                 advance()
     used = [plan for plan, _ in plans]
-    return Study(cases, cells, methods, used, rows, scorer, lambda row: pictures[row.identity], ran[-2].label)
+    return Study(
+        cases, cells, methods, used, rows, scorer, lambda row: pictures[row.identity], BEFORE if starts else INPUT
+    )

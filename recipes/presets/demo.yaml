@@ -33,7 +33,7 @@ memory_unet:
   optimizer: soap
   lr: 3e-3
 
-# Each learns its degradation first, and is then trained through FiRe. The settings under `solvers` serve a run with
+# The first learns its degradation, and is then trained through FiRe. The settings under `solvers` serve a run with
 # objective=restoration, and are those that a search on BSDS500 images found for each small network.
 restormer_gauss:
   data: [demo, generated]
