@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fire_train.config.fields import Location, Many, Options, Seed, absolute
+from fire_train.config.fields import Location, Many, Options, Seed, Whole, absolute
 from fire_train.config.machine import MachineOptions
 from fire_train.config.overrides import Override
 from fire_train.config.problems import FOUR_PROBLEMS, Problems, known_problem
