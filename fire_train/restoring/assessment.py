@@ -11,6 +11,7 @@ from fire_train.restoring.noise import Noise, estimate_noise
 from fire_train.restoring.spectrum import SMALLEST_SIDE, Fit, Spectrum
 
 LEAST_NOISE = 0.001
+MOST_PASSED = 0.1  # a kernel that passes more of every frequency leaves none at which to look
 OF_COMPRESSION = 0.65  # much of JPEG's error is detail that is lost, and that nothing can remove
 OF_CORRELATED = 0.5
 OF_UNEXPLAINED, MOST_UNEXPLAINED = 1.2, 0.04
@@ -34,6 +35,9 @@ def assess(measurement: Measurement, compression: float, trust: bool) -> Assessm
     alone = max(_without_kernel(measurement, shown, compression), OF_COMPRESSION * compression, LEAST_NOISE)
     side = min(measurement.pixels.shape[:2])
     if kernel is None or not measurement.is_blurred or side < max(SMALLEST_SIDE, 1.5 * max(kernel.shape)):
+        return Assessment(alone, kernel)
+
+    if np.abs(np.fft.rfft2(kernel, [4 * length for length in kernel.shape], (0, 1))).min() > MOST_PASSED:
         return Assessment(alone, kernel)
 
     unseen = np.zeros(measurement.pixels.shape[:2], bool) if measurement.seen is None else ~measurement.seen[..., 0]
@@ -62,7 +66,7 @@ def _without_kernel(measurement: Measurement, shown: Noise, compression: float) 
 def _told(fit: Fit, shown: Noise) -> float:
     """A prior sees through more of a large error than the Wiener filter does by which the fit judges it."""
     white = max(min(fit.white, 2 * shown.white), shown.white / 2, LEAST_NOISE)
-    rest = math.sqrt(max(fit.level**2 - fit.white**2, 0))
+    rest = math.sqrt(max(fit.level**2 - min(fit.white, white) ** 2, 0))
     return math.hypot(white, OF_UNEXPLAINED * rest / (1 + rest / MOST_UNEXPLAINED))
 
 

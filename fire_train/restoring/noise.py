@@ -91,7 +91,7 @@ def estimate_photons(pixels: np.ndarray) -> Photons | None:
     blocks = _whole_blocks(pixels)
     if blocks is None or blocks.shape[2] < SIDES[0]:
         return None
-    blocks = blocks.reshape(-1, *blocks.shape[2:])
+    blocks = blocks.reshape(-1, *blocks.shape[2:]).astype(float)
     highest = blocks.max((1, 2))
     blocks = blocks[(highest < highest.max()) & (highest > blocks.min((1, 2)))]
     if len(blocks) < 4 * LEAST_BLOCKS:

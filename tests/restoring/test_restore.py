@@ -320,6 +320,12 @@ def test_clipped_lamps_do_not_spoil_the_picture(words, tmp_path):
     assert psnr(tmp_path / "a-restored.png", scene.clip(0, 1)) > psnr(blurred, scene.clip(0, 1)) + 2
 
 
+def test_a_blur_that_removes_no_frequency_leaves_detail_alone(bundle, tmp_path, capsys):
+    write_image(tmp_path / "a.png", read_image(ROOT / "data/photos/astronaut.png")[50:146, 50:146])
+    run("restore", tmp_path / "a.png", f"prior={bundle}", "problem=gaussian_blur", "problem.sigma=0.3")
+    assert float(capsys.readouterr().err.partition("the noise is about ")[2].split()[0]) < 0.01
+
+
 def test_denoising(bundle, tmp_path):
     truth = picture(50, 64, 64)
     write_image(tmp_path / "a.png", truth + np.random.default_rng(0).normal(0, 0.04, truth.shape))
