@@ -14,7 +14,7 @@ LEAST_NOISE = 0.001
 MOST_PASSED = 0.1  # a kernel that passes more of every frequency leaves none at which to look
 OF_COMPRESSION = 0.65  # much of JPEG's error is detail that is lost, and that nothing can remove
 OF_CORRELATED = 0.5
-OF_UNEXPLAINED, MOST_UNEXPLAINED = 1.2, 0.04
+OF_UNEXPLAINED, MOST_UNEXPLAINED = 1.9, 0.02
 
 
 class Assessment(NamedTuple):
