@@ -78,6 +78,7 @@ def desk(tmp_path, monkeypatch):
         write_image(tmp_path / name, picture(0))
     write_image("mask.png", picture(1)[..., :1] > 0.3)
     write_image("psf.png", np.eye(4))
+    shutil.copytree(ROOT / "docs/example", "docs/example")
     Path("kernels").mkdir()
     for name in ("levin_1.npy", "k.npy", "kernels/1.npy", "kernels/2.npy"):
         np.save(name, np.eye(5))
@@ -117,7 +118,7 @@ def test_a_pages_commands_run_in_order(page, desk):
     for words in commands(page):
         run(*shortened(words))
     if page.name == "README.md":
-        assert (desk / "sharp.png").exists()
+        assert (desk / "restored.png").exists()
     if page.name == "guides.md":
         assert "1 gradient step: tuned, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
 

@@ -18,7 +18,7 @@ def kernels(count):
 
 
 def table_lines(out):
-    lines = (out / "table.md").read_text().replace("*", "").replace("\\", "").splitlines()
+    lines = (out / "table.md").read_text().partition(" calls |")[0].replace("*", "").replace("\\", "").splitlines()
     cells = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("|"))
     return {first: rest for first, *rest in cells}
 
@@ -57,7 +57,7 @@ def test_one_command_gives_the_24_cells_of_levins_table_from_a_matlab_73_file(wo
         scores = np.array([float(row["psnr"]) for row in results if row["method"] == method]).reshape(3, 8)
         blocks = {"noise 0.01": scores[0], "noise 0.03": scores[1], "noise 0.05": scores[2]}
         for heading, values in {**blocks, "all levels": scores.mean(0)}.items():
-            shown = list(map(float, lines[f"{heading}: {method}"]))
+            shown = list(map(float, lines[f"{heading}: {'FiRe a' if method == 'a' else method}"]))
             assert shown == pytest.approx([*values, values.mean()], abs=0.006)
     truth = read_image(tmp_path / "in/0.png")
     error = np.mean((ndimage.convolve(truth, kernels(8)[4][..., None], mode="wrap") - truth) ** 2)
