@@ -42,7 +42,7 @@ COMMANDS = {
     "eval": ["eval", "images=../photos", *SOLVING, "solver.iterations=2", "out=scores"],
     "restore": ["restore", "../photos", *SOLVING, "solver.iterations=2", "out=restored"],
 }
-TIMED = (".html", ".md", ".tex")  # they show the seconds too
+TIMED = (".html", ".md", ".tex", ".pdf")  # they show the seconds too, or the rounding of the scores
 
 
 def kill(draw):

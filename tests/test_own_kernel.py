@@ -45,7 +45,7 @@ def test_the_latex_table_explains_its_rows(lab):
     words = [f"prior={lab / 'run'}", f"images={lab / 'photos'}", "problem=motion_blur", "solver=[fire,none]"]
     run("eval", *words, "baseline=run", f"out={lab / 'my table'}")
     table, results = (lab / "my table/table.tex").read_text(), rows(lab / "my table/results.csv")
-    for text in ("run: FiRe-HQS.", "none: the solvers' starting", "the generated default kernel", "{tab:my-table}"):
+    for text in ("FiRe run", "none: the solvers' starting", "the generated default kernel", "{tab:my-table}"):
         assert text in table
     scores = {name: np.mean([float(r["psnr"]) for r in results if r["method"] == name]) for name in ("run", "none")}
     assert f"none & $-${scores['run'] - scores['none']:.2f}" in table

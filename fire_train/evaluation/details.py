@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fire_train.cells import Cell
+from fire_train.config.learned import SCHEDULE, learned_values
 from fire_train.degradations.blurs import Blur
 from fire_train.evaluation.cases import Case, measure
 from fire_train.evaluation.scoring import comparable
@@ -18,7 +19,6 @@ from fire_train.reports.page import Gallery, Picture, Section
 from fire_train.reports.tables import Table, write_csv
 from fire_train.rng import Rng
 from fire_train.runtime.files import safe_names
-from fire_train.tuning.learned import SCHEDULE, learned_values
 
 SHOWN_IMAGES = 3
 

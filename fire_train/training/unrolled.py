@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fire_train.config.learned import learned_values, with_numbers, with_tensors
 from fire_train.config.problems import STANDARD_NOISE, with_lenders
 from fire_train.config.settings import LEAST_NOISE, Stored, lookup
 from fire_train.config.unrolling import UnrollOptions
@@ -19,7 +20,6 @@ from fire_train.prior import Prior
 from fire_train.rng import Rng
 from fire_train.solvers.fire import FireOptions
 from fire_train.training.problems import Drawn, ProblemSampler, Stacked
-from fire_train.tuning.learned import learned_values, with_numbers, with_tensors
 
 # The three stored noise levels share one factor, and the outer two have one more each, so that rare levels learn too.
 SHARING = ((1.0, 1.0, 0.0), (1.0, 0.0, 0.0), (1.0, 0.0, 1.0))

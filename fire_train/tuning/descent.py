@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fire_train.config.learned import with_numbers, with_tensors
 from fire_train.evaluation.cases import Case, measure
 from fire_train.evaluation.scoring import batches, comparable
 from fire_train.networks.memory import fit_micro_batch
 from fire_train.networks.planes import to_visible
 from fire_train.rng import derive
-from fire_train.tuning.learned import with_numbers, with_tensors
 from fire_train.tuning.task import Settings, Task
 
 CROPS_PER_STEP = 4

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from fire_train.config.learned import with_numbers
 from fire_train.config.settings import LEAST_NOISE
 from fire_train.errors import FireTrainError
 from fire_train.methods import together
 from fire_train.rng import derive
 from fire_train.solvers.fire import TUNED_ITERATIONS, FireOptions
-from fire_train.tuning.learned import with_numbers
 from fire_train.tuning.task import Settings, Task
 
 LISTED_SHARE = 0.75  # of the trials; the rest vary the best so far

@@ -9,6 +9,7 @@ import torch
 
 from fire_train.cells import Cell
 from fire_train.config.degradations import CameraShakeOptions, MotionBlurOptions
+from fire_train.config.learned import SCHEDULE, learned_values
 from fire_train.config.settings import Stored
 from fire_train.config.tuning import Budget
 from fire_train.degradations import build_degradation
@@ -19,7 +20,6 @@ from fire_train.evaluation.scoring import Scorer, mean_psnr
 from fire_train.methods import Method, Plan
 from fire_train.runtime.files import digest_of
 from fire_train.tuning.crops import crops_of
-from fire_train.tuning.learned import SCHEDULE, learned_values
 
 LEARNING_CROPS = 96
 

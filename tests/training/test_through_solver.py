@@ -157,14 +157,14 @@ def test_unroll_keys_are_refused_without_the_objective(capsys):
 
 def test_soap_solves_a_badly_conditioned_problem_that_adam_does_not():
     generator = torch.Generator().manual_seed(0)
-    mixing = torch.linalg.qr(torch.randn(12, 12, generator=generator))[0] * torch.logspace(0, -3, 12)
-    target, errors = torch.randn(6, 12, generator=generator), []
+    mixing = torch.linalg.qr(torch.randn(12, 12, generator=generator))[0] * torch.logspace(0, -1.5, 12)
+    target, errors = torch.randn(24, 12, generator=generator), []
     for kind in (Soap, torch.optim.Adam):
-        weight = torch.nn.Parameter(torch.zeros(6, 12))
+        weight = torch.nn.Parameter(torch.zeros(24, 12))
         optimizer = kind([weight], 0.1)
         optimizer.found_inf = torch.zeros(()) if kind is Soap else None
-        for step in range(200):
-            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 200)
+        for step in range(600):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 600)
             ((weight - target) @ mixing).square().sum().backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -1,13 +1,16 @@
 """The numbers in a solver's settings that have a gradient. Each is learned as a factor, so a zero stays zero."""
 
-from collections.abc import Collection
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from fire_train.config.fields import as_list
 from fire_train.config.overrides import MOST_STRENGTH
 from fire_train.config.schedules import per_iteration
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SCHEDULE = "schedule."
 HIGHEST = {"gamma": 4.0, "schedule.strength": MOST_STRENGTH, "schedule.noise": 1.0, "schedule.level": 1.0}
