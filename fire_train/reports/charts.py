@@ -36,8 +36,10 @@ def _axes(
         yield figure.add_subplot(title=_printable(title), xlabel=_printable(x_label), ylabel=_printable(y_label))
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
         if pdf:
+            content = io.BytesIO()  # matplotlib hides a full disk behind errors of its own
+            figure.savefig(content, format="pdf", metadata=dict.fromkeys(["Creator", "CreationDate", "Producer"]))
             with replacing(pdf) as draft:
-                figure.savefig(draft, format="pdf", metadata=dict.fromkeys(["Creator", "CreationDate", "Producer"]))
+                draft.write_bytes(content.getvalue())
 
 
 def _printable(text: str) -> str:

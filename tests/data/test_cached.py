@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from fire_train.data import cache, records
+from fire_train.data.loading import Cropping
 from fire_train.errors import FireTrainError
 
 
@@ -28,7 +29,7 @@ def test_a_sample_depends_on_seed_and_index_alone(photos, opened, draw):
     whole = draw(data)
     assert (data.exact, data.count, whole.dtype, whole.shape) == (True, 20, torch.uint8, (5, 8, 8, 8, 3))
     assert torch.equal(draw(data, range(2, 5), range(3, 8), workers=2), whole[2:, 3:])
-    assert np.array_equal(pickle.loads(pickle.dumps(data.batches(0)))(range(8)), whole[0])
+    assert np.array_equal(pickle.loads(pickle.dumps(data.batches(0, Cropping(8))))(range(8)), whole[0])
     assert not torch.equal(draw(data, seed=1), whole)
     assert torch.equal(data.to_float(whole[0]), whole[0].permute(0, 3, 1, 2) / 255)
 

@@ -81,7 +81,7 @@ def test_the_demo_validates_on_photos_that_lend_no_colours(opened, monkeypatch, 
     data = opened("demo", patch_size=256, validation_images=16)
     assert sorted(image.name for image in data.validation) == list(demo.HELD_OUT)
     assert {(image.pixels.shape, image.pixels.dtype.type) for image in data.validation} == {((256, 256, 3), np.float32)}
-    assert (data.count, len(read), set(read) & set(demo.HELD_OUT)) == (48, 32, set())
+    assert (data.count, len(read), set(read) & set(demo.HELD_OUT)) == (48, 16, set())
     shutil.rmtree(own_cache)
     assert opened("demo").fingerprint == data.fingerprint
 

@@ -33,10 +33,11 @@ def test_workers_ignore_signals_and_end_with_the_iterator(photos, opened):
 PARENT = """
 import multiprocessing, os, sys, time
 from fire_train.data import open_data
+from fire_train.data.loading import Cropping
 multiprocessing.set_start_method(sys.argv[2])
 data = open_data(sys.argv[1:2], patch_size=8, validation_images=0, white_level=None)
 if sys.argv[2] == "fork":  # a worker stuck in a read no longer hears torch
-    data.batches = lambda seed, real=data.batches(0): lambda s: real(s) if s.start == 0 else time.sleep(1000)
+    data.batches = lambda *_, real=data.batches(0, Cropping(8)): lambda s: real(s) if s.start == 0 else time.sleep(1000)
 batches = iter(data.loader(0, range(1000), 8, range(8), 1, False))
 next(batches)
 print(multiprocessing.active_children()[0].pid, flush=True)

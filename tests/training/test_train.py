@@ -119,7 +119,9 @@ def test_other_settings_or_data_are_refused_but_moved_data_is_not(words, photos,
     assert column(tmp_path / "run/metrics.csv", "step") == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("version", "columns"), [(1, ["loss"]), (2, ["loss", "val_psnr", "val_fire_psnr"])])
+@pytest.mark.parametrize(
+    ("version", "columns"), [(1, ["loss"]), (2, ["loss", "val_psnr", "val_fire_psnr"]), (3, ["loss", "val_fire_psnr"])]
+)
 def test_a_checkpoint_of_every_format_resumes(version, columns, tmp_path):
     """Each fixture was written once, by the first release with its format. Never write one again."""
     fixture, photos = ROOT / f"tests/fixtures/format-{version}", ROOT / "tests/fixtures/format-1/photos"

@@ -16,6 +16,7 @@ from fire_train.evaluation.cases import Case
 from fire_train.evaluation.metrics import Protocol
 from fire_train.evaluation.scoring import Scorer
 from fire_train.images.files import NamedImage, read_image
+from fire_train.physics import Identity
 from fire_train.rng import Rng
 from fire_train.weights.bundle import load_bundle, read_tensors, save_bundle
 
@@ -110,6 +111,16 @@ def test_every_format_still_gives_its_output(version, name):
     prior = load_bundle(FIXTURES / f"format-{version}/{name}.safetensors")
     torch.testing.assert_close(prior(pair["x"], Rng.of(0, [0])), pair[name], atol=1e-4, rtol=0)
     assert all(prior.narrowed(**prior.settings(entry.problem).degradation) for entry in prior.stored)
+
+
+def test_format_3_still_solves_with_its_schedules_and_memory():
+    prior, problem = (
+        load_bundle(FIXTURES / "format-3/memory_unet.safetensors"),
+        fire_train.InverseProblem(batch(1, 12, 12), Identity(), 0.03),
+    )
+    expected = safetensors.torch.load_file(FIXTURES / "format-3/outputs.safetensors")["solved"]
+    assert (expected - problem.y).abs().max() > 1e-4
+    torch.testing.assert_close(fire_train.solve(problem, prior, "denoise"), expected, atol=2e-6, rtol=0)
 
 
 def test_format_2_keeps_its_tuned_settings_and_knows_its_images(tmp_path):
