@@ -40,6 +40,8 @@ class DegradationOptions(Options):
     """What H needs, if not any picture: 1 for gray, 2 for a complex image, 3 for RGB."""
     strength_key: ClassVar[str | None] = None
     """The range that a schedule's strength multiplies."""
+    smooth: ClassVar[bool] = False
+    """Whether a gradient can weaken it as far as need be."""
 
     name: str
     noise: Range[Fraction] = Field((0.0, 0.0), description="standard deviation of added Gaussian noise; white is 1")
@@ -104,6 +106,7 @@ AnyDegradation = Annotated[SerializeAsAny[DegradationOptions], by_name(DEGRADATI
 class NoiseOptions(DegradationOptions):
     """Gaussian noise alone. Its level may be given as `sigma` or as `noise`."""
 
+    smooth: ClassVar[bool] = True
     name: str = "noise"
     noise: Range[Fraction] = Field((0.05, 0.05), description="standard deviation, also called sigma; white is 1")
 
@@ -126,6 +129,7 @@ class ConvolutionOptions(DegradationOptions):
 @DEGRADATIONS.declare
 class GaussianBlurOptions(ConvolutionOptions):
     strength_key: ClassVar[str | None] = "sigma"
+    smooth: ClassVar[bool] = True
     name: str = "gaussian_blur"
     sigma: Range[Annotated[float, Field(ge=0, le=64)]] = Field((0.001, 4.0), description="width, in pixels")
     size: KernelSize = Field(31, description="kernel size")
@@ -169,6 +173,7 @@ class MotionBlurOptions(ConvolutionOptions):
 @DEGRADATIONS.declare
 class CameraShakeOptions(ConvolutionOptions):
     strength_key: ClassVar[str | None] = "extent"
+    smooth: ClassVar[bool] = True
     name: str = "camera_shake"
     extent: Range[Annotated[float, Field(ge=0, le=120)]] = Field(
         (4.0, 26.0), description="twice the path's greatest distance from its centre, in pixels"
@@ -188,6 +193,7 @@ class OvalBlurOptions(SubsampledOptions):
     """An elliptical spot in any direction, from a Gaussian to the disc of a lens that is out of focus."""
 
     strength_key: ClassVar[str | None] = "sigma"
+    smooth: ClassVar[bool] = True
     name: str = "oval_blur"
     sigma: Range[Annotated[float, Field(ge=0, le=32)]] = Field((0.5, 3.0), description="width of each axis, in pixels")
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fire_train.config.learned import learned_values, with_numbers, with_tensors
 from fire_train.config.problems import STANDARD_NOISE, with_lenders
+from fire_train.config.schedules import per_iteration
 from fire_train.config.settings import LEAST_NOISE, Stored, lookup
 from fire_train.config.unrolling import UnrollOptions
 from fire_train.evaluation.scoring import comparable
@@ -113,14 +114,22 @@ def _levels(low: float, high: float) -> list[float]:
 def _first_settings(
     prior: Prior, names: list[str], levels: list[list[float]], options: UnrollOptions
 ) -> list[list[Any]]:
-    """For each problem and level: what an earlier such run learned, or else FiRe's first start."""
+    """For each problem and level: what an earlier such run learned, or else a usual start."""
 
     def earlier(name: str, level: float) -> Any:
         found = lookup(prior.stored, "fire", with_lenders(name), level)
         return found and found.solver.changed(iterations=options.calls + 1)
 
-    def usual(level: float) -> Any:
-        return FireOptions.check(next(FireOptions.starts(prior, level, options.calls + 1)))
+    def usual(name: str, level: float) -> Any:
+        """Where no gradient could put its strength right, the recipe's settings are a far better start."""
+        first = FireOptions.check(next(FireOptions.starts(prior, level, options.calls + 1)))
+        recipe = [entry for entry in prior.stored if entry.origin == "recipe"]
+        found = [lookup(recipe, "fire", [*with_lenders(each), "blur"], level) for each in (name, "blur")]
+        if first.degradation.applied(prior.degradation.options).smooth or not all(found):
+            return first
+        own, shared = (cast(FireOptions, each.solver) for each in found if each)
+        gammas = [0.0, *per_iteration(own.gamma, options.calls)]
+        return first.changed(lam=own.lam, gamma=gammas, degradation=shared.degradation.changes)
 
     def form(settings: Any) -> Any:
         zeros = {key: [value == 0 for value in values] for key, values in learned_values(settings).items()}
@@ -132,8 +141,8 @@ def _first_settings(
             zeros,
         )
 
-    wanted = form(usual(STANDARD_NOISE))
+    wanted = form(usual("blur", STANDARD_NOISE))
     return [
-        [own if (own := earlier(name, level)) and form(own) == wanted else usual(level) for level in own_levels]
+        [own if (own := earlier(name, level)) and form(own) == wanted else usual(name, level) for level in own_levels]
         for name, own_levels in zip(names, levels, strict=True)
     ]
