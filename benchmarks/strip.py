@@ -10,7 +10,7 @@ import numpy as np
 
 import fire_train
 from benchmarks.real_photos import photograph
-from fire_train.config.degradations import CameraShakeOptions
+from fire_train.config.operators import CameraShakeOptions
 from fire_train.degradations.blurs import CameraShake
 from fire_train.images.files import read_image, write_image
 

@@ -17,7 +17,7 @@ import torch
 from benchmarks.commands import column, fire_train
 from benchmarks.stock import stock_network
 from fire_train import Rng, fire_hqs, load_bundle
-from fire_train.config.degradations import NoiseOptions
+from fire_train.config.operators import NoiseOptions
 from fire_train.config.overrides import narrow
 from fire_train.config.recipes import train_config
 from fire_train.data import open_data

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fire_train.config.degradations import DegradationOptions, KernelsOptions
+from fire_train.config.degradations import DegradationOptions
+from fire_train.config.operators import KernelsOptions
 from fire_train.config.problems import MaskFileOptions, ProblemOptions
 from fire_train.degradations import Degradation, build_degradation
 from fire_train.degradations.kernel_files import named_kernels

@@ -79,7 +79,7 @@ class Registry:
 
 
 NETWORKS = Registry("network", "fire_train.config.networks")
-DEGRADATIONS = Registry("degradation", "fire_train.config.degradations")
+DEGRADATIONS = Registry("degradation", "fire_train.config.operators")
 SOLVERS = Registry("solver", "fire_train.solvers")
 LOSSES = Registry("loss", "fire_train.config.losses")
 plugin_digests: dict[str, str] = {}

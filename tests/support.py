@@ -14,9 +14,9 @@ from scipy.ndimage import gaussian_filter
 
 from fire_train.cells import cells_of
 from fire_train.cli import main
-from fire_train.config.degradations import NoiseOptions
 from fire_train.config.evaluation import MethodOptions
 from fire_train.config.networks import RestormerOptions
+from fire_train.config.operators import NoiseOptions
 from fire_train.config.overrides import narrow
 from fire_train.config.problems import ProblemOptions
 from fire_train.config.settings import Stored

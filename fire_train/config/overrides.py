@@ -4,9 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
-from fire_train.config.degradations import AnyDegradation, DegradationOptions, MeasuredOptions, MixtureOptions
+from fire_train.config.degradations import AnyDegradation, DegradationOptions, MeasuredOptions
 from fire_train.config.fields import Fraction, Options, as_list
 from fire_train.config.layers import overlay
+from fire_train.config.operators import MixtureOptions
 from fire_train.config.schedules import Scheduled, mapped
 from fire_train.errors import FireTrainError
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fire_train.config.degradations import AnyDegradation, DegradationOptions, MixtureOptions
+from fire_train.config.degradations import AnyDegradation, DegradationOptions
 from fire_train.config.fields import Fraction, Options, Range, Text, Whole
+from fire_train.config.operators import MixtureOptions
 
 Levels = Range[Annotated[float, Field(ge=1e-4, le=0.5)]]
 Calls = Annotated[Whole, Field(ge=2, le=100)]

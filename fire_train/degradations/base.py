@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fire_train.config.degradations import DegradationOptions, MeasuredOptions, NoiseOptions
+from fire_train.config.degradations import DegradationOptions, MeasuredOptions
+from fire_train.config.operators import NoiseOptions
 from fire_train.degradations.photons import with_photon_noise
 from fire_train.errors import FireTrainError
 from fire_train.physics import Identity, Physics, mask_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fire_train.config import degradations as config
+from fire_train.config import operators as config
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Convolution
 from fire_train.registry import DEGRADATIONS

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fft import irfft, rfft
 
-from fire_train.config.degradations import CtOptions
+from fire_train.config.operators import CtOptions
 from fire_train.degradations.base import Degradation
 from fire_train.errors import FireTrainError
 from fire_train.physics import Physics

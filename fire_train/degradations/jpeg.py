@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fire_train.config.degradations import JpegOptions
+from fire_train.config.operators import JpegOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Nonlinear
 from fire_train.registry import DEGRADATIONS

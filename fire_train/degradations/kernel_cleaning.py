@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fire_train.config.degradations import MAX_KERNEL_SIZE
+from fire_train.config.operators import MAX_KERNEL_SIZE
 
 Tell = Callable[[str], None]
 

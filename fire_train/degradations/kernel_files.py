@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fire_train.config.degradations import MAX_KERNEL_SIZE, DegradationOptions, KernelsOptions, MixtureOptions
+from fire_train.config.degradations import DegradationOptions
+from fire_train.config.operators import MAX_KERNEL_SIZE, KernelsOptions, MixtureOptions
 from fire_train.degradations.kernel_cleaning import Tell, cleaned
 from fire_train.degradations.kernel_text import text_matrix
 from fire_train.errors import FireTrainError, some

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fire_train.config.degradations import BrushMaskOptions, DemosaicOptions, PixelMaskOptions
+from fire_train.config.operators import BrushMaskOptions, DemosaicOptions, PixelMaskOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Mask
 from fire_train.registry import DEGRADATIONS

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fire_train.config.degradations import MixtureOptions
+from fire_train.config.operators import MixtureOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Choice, Convolution, Padded
 from fire_train.registry import DEGRADATIONS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fft
 from torch.nn import functional
 
-from fire_train.config.degradations import MriOptions
+from fire_train.config.operators import MriOptions
 from fire_train.degradations.base import Degradation
 from fire_train.physics import Projection
 from fire_train.registry import DEGRADATIONS

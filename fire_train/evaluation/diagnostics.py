@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from fire_train.cells import cells_of
-from fire_train.config.degradations import GaussianBlurOptions
 from fire_train.config.evaluation import DiagnoseConfig, MethodOptions
 from fire_train.config.fields import as_list
+from fire_train.config.operators import GaussianBlurOptions
 from fire_train.config.schedules import mapped
 from fire_train.degradations import Measured, build_degradation
 from fire_train.errors import FireTrainError

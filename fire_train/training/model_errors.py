@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fire_train.config.degradations import GaussianBlurOptions, JpegOptions
+from fire_train.config.operators import GaussianBlurOptions, JpegOptions
 from fire_train.degradations import Degradation, build_degradation
 from fire_train.degradations.photons import MEAN_LIGHT, with_photon_noise
 from fire_train.physics import Convolution, Identity

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fire_train.cells import Cell
-from fire_train.config.degradations import CameraShakeOptions, MotionBlurOptions
 from fire_train.config.learned import SCHEDULE, learned_values
+from fire_train.config.operators import CameraShakeOptions, MotionBlurOptions
 from fire_train.config.settings import Stored
 from fire_train.config.tuning import Budget
 from fire_train.degradations import build_degradation

@@ -15,7 +15,7 @@ from fire_train.runtime.addresses import anonymous, without_secrets
             "a-{0..9}.tar",
         ),
         ("pipe:KEY=1 ./fetch", "pipe:***", "a stream"),
-        ("/home/me/what? #2.png", "/home/me/what? #2.png", "what? #2.png"),
+        ("/photos/what? #2.png", "/photos/what? #2.png", "what? #2.png"),
         (r"C:\Users\me\a.png", r"C:\Users\me\a.png", "a.png"),
         ("div2k", "div2k", "div2k"),
     ],
