@@ -1,5 +1,6 @@
 """Reading YAML files and `key=value` arguments, and laying one over another."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from fire_train.errors import FireTrainError
 MAX_YAML_BYTES = 1_000_000
 MAX_NESTING = 20
 MAX_YAML_VALUES = 100_000
+LIST_WITH_KEYS = re.compile(r"\[(.*,)?\s*\{\s*\w+: ")  # as in a recipe: [{share: 0.3}]
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -48,17 +50,23 @@ def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
         seen.add(str(key.value))
 
 
+def _parse_yaml(content: bytes | str, source: object) -> Any:
+    try:
+        if len(content) > MAX_YAML_BYTES:
+            raise yaml.YAMLError(f"it is larger than {MAX_YAML_BYTES:,} bytes")
+        return yaml.load(content, _TextLoader)
+    except yaml.reader.ReaderError as error:
+        raise FireTrainError(f"Cannot read {source}: it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise FireTrainError(re.sub(r'in "<\w+ string>", ', "", f"Cannot read {source}: {error}")) from error
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_YAML_BYTES + 1)
-        if len(content) > MAX_YAML_BYTES:
-            raise yaml.YAMLError(f"it is larger than {MAX_YAML_BYTES:,} bytes")
-        values = yaml.load(content, _TextLoader)
-    except yaml.reader.ReaderError as error:
-        raise FireTrainError(f"Cannot read {path}: it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
-    except (OSError, yaml.YAMLError) as error:
-        raise FireTrainError(f"Cannot read {path}: {error}".replace('in "<byte string>", ', "")) from error
+            values = _parse_yaml(file.read(MAX_YAML_BYTES + 1), path)
+    except OSError as error:
+        raise FireTrainError(f"Cannot read {path}: {error}") from error
     if not isinstance(values, dict):
         raise FireTrainError(f"{path} should hold `key: value` lines. `fire-train recipes NAME` prints an example.")
     return values
@@ -68,14 +76,15 @@ def write_yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
 
-def split_arguments(arguments: list[str]) -> dict[str, str]:
-    """`key=value` words, split at the first `=`. The value stays exactly as typed."""
+def split_arguments(arguments: list[str]) -> dict[str, Any]:
+    """`key=value` words, split at the first `=`. The value stays exactly as typed, unless it is a list with keys."""
     for word in arguments:
         if "=" not in word:
             raise FireTrainError(
                 f'Expected key=value, but found {word!r}. Quote values that have spaces: data="My Photos".'
             )
-    return dict(word.split("=", 1) for word in arguments)
+    pairs = (word.split("=", 1) for word in arguments)
+    return {key: _parse_yaml(value, key) if LIST_WITH_KEYS.match(value) else value for key, value in pairs}
 
 
 def overlay(base: Any, over: Any, path: str = "") -> Any:

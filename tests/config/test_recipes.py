@@ -48,6 +48,19 @@ def test_the_recipes_degradations():
     assert config("recipe=lama_random", "init=scratch").trainable == "all"
 
 
+def test_a_list_with_keys_is_typed_as_in_a_recipe(capsys):
+    stages = "stages=[{share: 0.3, objective: restoration}, {share: 0.2, calls: 2}]"
+    phases = config("recipe=lama_random", "objective=solver", "steps=10", stages).phases()
+    assert [(len(p.steps), p.objective, p.calls) for p in phases] == [
+        (3, "restoration", 4),
+        (2, "solver", 2),
+        (5, "solver", 4),
+    ]
+    problems = eval_config(split_arguments(["images=.", "problem=[sr2, {name: denoise, noise: 0.2}]"])).problem
+    assert [(problem.name, problem.noise) for problem in problems] == [("sr2", [0.01]), ("denoise", [0.2])]
+    assert "Cannot read stages" in refusal(capsys, "recipe=lama_random", "stages=[{share: 0.3]")
+
+
 def test_every_other_shipped_file_is_valid():
     given = {"images": ".", "problem.kernel": "k.mat"}
     assert all(eval_config({"recipe": name, **given}).rows() for name in shipped_recipes("eval"))
