@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from fire_train.config.schedules import Scheduled, per_iteration
+from fire_train.config.fields import as_list
+from fire_train.config.schedules import Scheduled, mapped, per_iteration
 from fire_train.config.solvers import DegradingOptions, Iterations, Positive, SolverOptions
 from fire_train.errors import FireTrainError
 from fire_train.registry import SOLVERS
@@ -17,6 +19,7 @@ from fire_train.solvers import Step
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
+    from fire_train.config.degradations import DegradationOptions
     from fire_train.prior import Prior
     from fire_train.problem import InverseProblem
     from fire_train.rng import Rng
@@ -69,6 +72,27 @@ class FireOptions(DegradingOptions):
                 yield keys(lam, gamma, **part.strongest(), name=name, schedule={**schedule, "strength": strength})
             if prior.restorer.options.input == "inverse":
                 yield keys([10 * each for each in lam], gamma, condition=True, schedule={"noise": added * noise})
+
+    def learnable(self, prior: Prior) -> Self:
+        """Nearly the same settings in at most 8 iterations, with a schedule for all that a gradient can reach.
+
+        Fewer iterations take longer steps. lam grows with gamma, which keeps the fixed point where it was.
+        """
+        iterations = min(self.iterations, TUNED_ITERATIONS)
+        longer = max(min(self.iterations / iterations, 1 / max(*as_list(self.gamma), 1e-9)), 1)
+        steps = {key: mapped(getattr(self, key), lambda value: value * longer) for key in ("lam", "gamma")}
+        steady = self.steady(self.degradation.applied(prior.degradation.options))
+        schedule = {**steady.get("schedule", {}), **self.degradation.schedule.plain()}
+        degradation = {**self.degradation, **steady, "schedule": schedule}
+        return self.changed(iterations=iterations, average=False, degradation=degradation, **steps)
+
+    def steady(self, drawn: DegradationOptions) -> dict[str, Any]:
+        """Keys that put a schedule at the middle of each range, in place of a draw from it."""
+        noise = {"noise": fmean(drawn.noise)} if any(drawn.noise) else {}
+        bounds = getattr(drawn, drawn.strength_key or "", (0, 0))
+        if not (drawn.smooth and bounds[1]) or self.degradation.schedule.strength is not None:
+            return {"schedule": noise}
+        return {**drawn.strongest(), "schedule": {**noise, "strength": fmean(bounds) / bounds[1]}}
 
 
 @SOLVERS.register(FireOptions)

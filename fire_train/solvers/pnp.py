@@ -33,6 +33,9 @@ class PnpOptions(FireOptions):
             if not keys["degradation"].get("condition"):
                 yield {**keys, "degradation": {"schedule": {"level": schedule.get("level", schedule.get("noise"))}}}
 
+    def steady(self, drawn: DegradationOptions) -> dict[str, Any]:
+        return {}
+
     def check_use(self, priors: Sequence[Prior], measured: DegradationOptions) -> None:
         for prior in priors:
             if prior.is_conditioned:

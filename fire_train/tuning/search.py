@@ -14,7 +14,7 @@ from fire_train.config.settings import LEAST_NOISE
 from fire_train.errors import FireTrainError
 from fire_train.methods import together
 from fire_train.rng import derive
-from fire_train.solvers.fire import TUNED_ITERATIONS, FireOptions
+from fire_train.solvers.fire import FireOptions
 from fire_train.tuning.task import Settings, Task
 
 LISTED_SHARE = 0.75  # of the trials; the rest vary the best so far
@@ -25,8 +25,8 @@ USUAL_SPREAD = 0.5
 def listed_starts(task: Task, given: Sequence[Settings] = ()) -> list[Settings]:
     """The bundles' own settings, those `given`, and the solver's usual starts or the values that it names."""
     kind, own = task.method.kind, task.plan().settings
-    if issubclass(kind, FireOptions) and own[0].iterations > TUNED_ITERATIONS:
-        own = [each.changed(iterations=TUNED_ITERATIONS) for each in own]
+    if issubclass(kind, FireOptions):
+        own = [each.learnable(prior) for each, prior in zip(own, task.method.members, strict=True)]
     usual = [list(kind.starts(prior, max(task.noise, LEAST_NOISE))) for prior in task.method.members or (None,)]
     count = max(map(len, usual)) if all(usual) else 0
     starts = [together([kind.check(keys[n % len(keys)]) for keys in usual]) for n in range(count)]

@@ -26,8 +26,10 @@ from support import (
 )
 
 import fire_train
+from fire_train.config.learned import learned_values
 from fire_train.config.manifest import read_manifest
 from fire_train.images.files import write_image
+from fire_train.solvers.fire import FireOptions
 from fire_train.tuning.descent import Descent
 from fire_train.tuning.task import Task
 
@@ -87,6 +89,19 @@ def test_by_default_every_trial_has_8_iterations(learnt, photos, tmp_path):
     keys = {"images": photos, "problem": "denoise", "crops": 1, "crop_size": 16, "trials": 3, "steps": 0}
     fire_train.tune(prior=learnt, out=tmp_path / "a.safetensors", **keys)
     assert [trial["settings"][0]["iterations"] for trial in trials(tmp_path)] == [8] * 3
+
+
+def test_constant_settings_become_a_start_whose_strength_and_noise_are_learned(learnt):
+    blur = {"name": "gaussian_blur", "sigma": [1, 2], "noise": [0.02, 0.04]}
+    constant = FireOptions.check({"lam": 10, "gamma": 0.2, "iterations": 20, "degradation": blur})
+    start = constant.learnable(fire_train.load_bundle(learnt))
+    assert {key: set(values) for key, values in learned_values(start).items()} == {
+        "lam": {25},
+        "gamma": {0.5},
+        "schedule.strength": {0.75},
+        "schedule.noise": {0.03},
+    }
+    assert (start.iterations, start.average, start.degradation["sigma"]) == (8, False, 2)
 
 
 def test_each_noise_level_keeps_its_entry_and_a_table_says_what_the_settings_were_tuned_on(words, photos, tmp_path):
