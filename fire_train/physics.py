@@ -5,7 +5,7 @@ the host wait for the device.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ class Physics:
         """The x that minimises gamma |Ax - y|^2 + |x - z|^2."""
         return iterative_prox(self, z, y, gamma)
 
+    def damped(self, z: Tensor, gamma: Tensor | float) -> Tensor:
+        """(I + gamma A^T A)^-1 z, which is `prox_l2` for a measurement of zero."""
+        return self.prox_l2(z, torch.zeros_like(self.A(z)), gamma)
+
     def estimate(self, y: Tensor) -> Tensor:
         """A first guess at x."""
         return self.A_adjoint(y)
@@ -50,11 +54,8 @@ def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, we
     def pulled(error: Tensor) -> Tensor:
         return gamma * physics.A_adjoint(error if weights is None else weights * error)
 
-    def unweighted(residual: Tensor) -> Tensor:
-        return physics.prox_l2(residual, torch.zeros_like(y), gamma)
-
     tolerance = getattr(physics, "tolerance", TOLERANCE) if weights is None else WEIGHTED_TOLERANCE
-    closed = {"precondition": unweighted} if isinstance(physics, Convolution) else {}
+    closed = {"precondition": partial(physics.damped, gamma=gamma)} if isinstance(physics, Convolution) else {}
     return z + solve_linear(lambda x: x + pulled(physics.A(x)), pulled(y - physics.A(z)), tolerance=tolerance, **closed)
 
 
@@ -120,14 +121,18 @@ class Convolution(Physics):
         self.spectrum = rfft2(canvas.roll((-(rows // 2), -(columns // 2)), (1, 2)))[:, None]
 
     def A(self, x: Tensor) -> Tensor:
-        return irfft2(rfft2(x) * self.spectrum, s=self.size)[..., :: self.factor, :: self.factor]
+        """Keeping every nth row adds up n parts of the spectrum, so the transform back is n times smaller."""
+        spectrum, (height, width) = rfft2(x) * self.spectrum, self.size
+        if self.factor > 1:
+            spectrum = spectrum.unflatten(-2, (self.factor, -1)).mean(-3)
+        return irfft2(spectrum, s=(height // self.factor, width))[..., :: self.factor]
 
     def A_adjoint(self, y: Tensor) -> Tensor:
-        x = y
-        if self.factor > 1:
-            x = y.new_zeros(*y.shape[:2], *self.size)
-            x[..., :: self.factor, :: self.factor] = y
-        return irfft2(rfft2(x) * self.spectrum.conj(), s=self.size)
+        if self.factor == 1:
+            return irfft2(rfft2(y) * self.spectrum.conj(), s=self.size)
+        spread = rfft2(functional.pad(y[..., None], (0, self.factor - 1)).flatten(-2))
+        parts = spread.unsqueeze(-3) * self.spectrum.conj().unflatten(-2, (self.factor, -1))
+        return irfft2(parts.flatten(-3, -2), s=self.size)
 
     @cached_property
     def gram(self) -> Tensor:
@@ -145,6 +150,11 @@ class Convolution(Physics):
             error = rfft2(y) - rfft2(z) * self.spectrum
             return z + irfft2(error * (self.spectrum.conj() / (self.gram + 1 / gamma)), s=self.size)
         return z + self.A_adjoint(irfft2(rfft2(y - self.A(z)) / (self.gram + 1 / gamma), s=y.shape[-2:]))
+
+    def damped(self, z: Tensor, gamma: Tensor | float) -> Tensor:
+        if self.factor == 1:
+            return irfft2(rfft2(z) * (1 + gamma * self.gram).reciprocal(), s=self.size)
+        return super().damped(z, gamma)
 
     def estimate(self, y: Tensor) -> Tensor:
         blurred = self.A_adjoint(y)

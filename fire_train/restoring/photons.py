@@ -75,7 +75,7 @@ class _OfRoots(Physics):
     def prox_l2(self, z: Tensor, y: Tensor, gamma: Tensor | float) -> Tensor:
         """Fisher scoring on the Poisson likelihood. Each linear step is much like the plain one, which guides it."""
         linear, black = self.linear, self.light.black
-        plain = partial(linear.prox_l2, y=torch.zeros_like(y), gamma=gamma)
+        plain = partial(linear.damped, gamma=gamma)
 
         def system(root: Tensor, weights: Tensor, step: Tensor) -> Tensor:
             return step + root * linear.A_adjoint(weights * linear.A(root * step))
