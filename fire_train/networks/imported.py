@@ -116,6 +116,8 @@ def recognise(tensors: Tensors) -> ZooNetwork:
         raise FireTrainError(f"These weights are {name}'s, which restores only aligned faces.{advice}")
     if name == "AuraSR":
         raise FireTrainError(f"These weights are {name}'s, whose output is random.{advice}")
+    if name == "DnCNN" and taken in (4, 12):  # spandrel's reading of a network that works on 2x2 blocks of pixels
+        raise FireTrainError("These weights look like FFDNet's, which is not supported. DRUNet and DnCNN are.")
     if taken != given or taken not in (1, 3) or not 1 <= descriptor.scale <= MOST_SCALE:
         raise FireTrainError(f"This {name} turns {taken} channels into {given}, at x{descriptor.scale}.{advice}")
     network = ZooNetwork(descriptor)

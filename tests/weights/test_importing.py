@@ -123,3 +123,11 @@ def test_the_papers_tables_fetch_each_network_once_and_never_fill_in_a_missing_r
         False,
         False,
     ]
+
+
+def test_kairs_ffdnet_is_not_taken_for_a_dncnn(tmp_path, capsys):
+    layers = [torch.nn.Conv2d(inputs, outputs, 3) for inputs, outputs in [(13, 96), *[(96, 96)] * 10, (96, 12)]]
+    weights = {f"model.{2 * n}.{key}": t for n, layer in enumerate(layers) for key, t in layer.state_dict().items()}
+    torch.save(weights, tmp_path / "a.pth")
+    said = refusal(capsys, "import", tmp_path / "a.pth", "degradation=noise", f"out={tmp_path / 'a.safetensors'}")
+    assert "FFDNet" in said
