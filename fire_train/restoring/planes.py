@@ -101,6 +101,7 @@ class PlaneRestorer:
             if found.kernel is None:
                 report.advance(1)
                 return stored.pixels
+        is_rough = bool(found.doubt) and found.kernel is stored.kernel
         stored = replace(stored, kernel=found.kernel, whitening=found.whitening if options.noise is None else None)
 
         if photons:
@@ -109,6 +110,8 @@ class PlaneRestorer:
             noise = min(light.noise * found.beyond_white, MOST_NOISE)
         else:
             level, light = self._noise(found.noise, scale.span / white, report) * white, None
+            if is_rough and found.noise:  # a level that the user gives leaves out the kernel's error
+                level = max(level, found.noise * scale.span)
             scale = scale._replace(span=max(scale.span, level / MOST_NOISE))
             noise = level / scale.span
         image = scale.to_stored(

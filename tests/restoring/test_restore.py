@@ -260,6 +260,23 @@ def test_a_sharp_picture_is_not_sharpened(words, tmp_path, capsys):
     assert np.array_equal(read_pixels(tmp_path / "a-restored.png"), read_pixels(tmp_path / "a.png"))
 
 
+def test_a_kernel_that_fits_roughly_is_undone_gently_whatever_noise_is_typed(tmp_path, capsys):
+    truth = read_image(ROOT / "data/photos/astronaut.png")[50:178, 50:178]
+    write_image(tmp_path / "a.png", ndimage.convolve(truth, np.eye(9)[..., None] / 9))
+    np.save(tmp_path / "k.npy", np.eye(9) + np.eye(9, k=2))
+    words = [
+        "restore",
+        tmp_path / "a.png",
+        "problem=blur",
+        f"problem.kernel={tmp_path / 'k.npy'}",
+        "problem.noise=0.001",
+    ]
+    run(*words)
+    assert "only roughly" in capsys.readouterr().err
+    run(*words, "problem.trust=true", f"out={tmp_path / 'trusted.png'}")
+    assert psnr(tmp_path / "a-restored.png", truth) > psnr(tmp_path / "trusted.png", truth) + 2
+
+
 def test_peaks_above_white_survive_and_photon_noise_is_weighted(bundle, tmp_path, capsys):
     truth = np.full((96, 96), 5.0)
     truth[8::23, 8::19] = 30000
