@@ -14,7 +14,7 @@ optimizer: soap
 lr: 2.5e-3
 schedule: decay
 checkpoint_every: 250
-augment: {candidates: 3, shrink: 2, colours: 0.5}
+augment: {candidates: 3, shrink: 2, colours: 0.5, tones: 0.5}
 validation: {images: 6, size: 192}
 
 stages:

@@ -14,7 +14,7 @@ from fire_train.config.networks import AnyNetwork
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions
 from fire_train.config.settings import fitted
 from fire_train.config.solvers import AnySolver, SolverOptions
-from fire_train.config.unrolling import Calls, UnrollOptions
+from fire_train.config.unrolling import WHOLE_GRADIENT_EVERY, Calls, UnrollOptions
 from fire_train.runtime.addresses import anonymous
 from fire_train.weights.published import PUBLISHED
 
@@ -53,6 +53,7 @@ class AugmentOptions(Options):
     candidates: Whole = Field(1, ge=1, le=16, description="a patch is the most detailed of this many")
     shrink: float = Field(1, ge=1, le=8, description="an image is first made smaller, by up to this factor")
     colours: Fraction = Field(0, description="share of the patches whose channels are shuffled")
+    tones: Fraction = Field(0, description="share of the patches that get another brightness and contrast")
 
 
 class Stage(Options):
@@ -73,6 +74,8 @@ class Phase(NamedTuple):
     patch_size: int
     calls: int
     lr_factor: float
+    gradient_calls: int
+    """Gradients pass through this many of the last calls."""
 
 
 class TrainConfig(MachineOptions):
@@ -180,14 +183,17 @@ class TrainConfig(MachineOptions):
                 min(stage.patch_size or self.patch_size, self.patch_size),
                 min(stage.calls or self.unroll.calls, self.unroll.calls),
                 stage.lr_factor,
+                self.unroll.calls,
             )
             for stage, start, end in zip([*self.stages, Stage(share=0.5)], [0, *ends], [*ends, self.steps], strict=True)
         )
         return [phase for phase in phases if phase.steps]
 
     def phase(self, step: int) -> Phase:
-        """That of the step with this index, counting from 0."""
-        return next(phase for phase in reversed(self.phases()) if phase.steps.start <= max(step, 0))
+        """That of the step with this index, counting from 0. Schedules that learn alone need all the gradients."""
+        phase = next(phase for phase in reversed(self.phases()) if phase.steps.start <= max(step, 0))
+        whole = step % WHOLE_GRADIENT_EVERY == 0 or not phase.lr_factor
+        return phase if whole else phase._replace(gradient_calls=self.unroll.gradient_calls)
 
     def pixels_through_network(self) -> int:
         """Over the whole run."""

@@ -9,6 +9,8 @@ from fire_train.config.degradations import AnyDegradation, DegradationOptions
 from fire_train.config.fields import Fraction, Options, Range, Text, Whole
 from fire_train.config.operators import MixtureOptions
 
+WHOLE_GRADIENT_EVERY = 6  # steps; only these teach the first iterations and their schedules
+
 Levels = Range[Annotated[float, Field(ge=1e-4, le=0.5)]]
 Calls = Annotated[Whole, Field(ge=2, le=100)]
 
@@ -36,6 +38,9 @@ USUAL_PROBLEMS: dict[str, Any] = {
 
 class UnrollOptions(Options):
     calls: Calls = Field(4, description="of the network in one solve; a data step comes before each")
+    gradient_calls: Whole = Field(
+        2, ge=1, le=100, description="gradients pass through this many last calls, and through all at every sixth step"
+    )
     noise: Levels = Field((0.0025, 0.04), description="the problems' noise levels, most often the geometric middle")
     problems: dict[Text, TrainedProblem] = Field(
         USUAL_PROBLEMS,

@@ -42,8 +42,9 @@ class TurningConv(nn.Module):
 
     def forward(self, x: Tensor, kept: Kept) -> Tensor:
         if self.weight not in kept:
-            kept[self.weight] = self.filters()
-            kept[self.bias] = self.bias if self.pixels == "out" else self.bias.repeat_interleave(TURNS)
+            with torch.enable_grad():  # a later call of this solve may need the gradients that this one does not
+                kept[self.weight] = self.filters()
+                kept[self.bias] = self.bias if self.pixels == "out" else self.bias.repeat_interleave(TURNS)
         if self.enlarges:
             return functional.conv_transpose2d(x, kept[self.weight], kept[self.bias], self.stride)
         return functional.conv2d(x, kept[self.weight], kept[self.bias], self.stride, (self.weight.shape[2] - 1) // 2)

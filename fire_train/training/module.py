@@ -18,6 +18,7 @@ from fire_train.registry import LOSSES
 from fire_train.rng import Rng
 from fire_train.training.averaging import WeightAverage
 from fire_train.training.optimizers import build_optimizers, learning_rate, rate_share, restore_state
+from fire_train.training.tones import with_other_tones
 from fire_train.training.unrolled import Unrolled
 
 LARGEST_GRADIENT = 0.3  # through the solver, one unstable patch can give a gradient hundreds of times the usual
@@ -66,7 +67,7 @@ class PriorTraining(LightningModule):
     def error(self, x: Tensor, rng: Rng, phase: Phase) -> Tensor:
         """The loss, summed over the patches."""
         through = self.unrolled if phase.objective == "solver" else None
-        pairs = through(x, rng, self.step, phase.calls) if through else [(self.trainee(x, rng), x)]
+        pairs = through(x, rng, self.step, phase) if through else [(self.trainee(x, rng), x)]
         loss = self.config.loss or LOSSES.find("l2" if self.unrolled else "l1").check({})
         function = partial(LOSSES.builders[loss.name], **{key: value for key, value in loss if key != "name"})
         return torch.cat([function(result, truth).expand(len(truth)) for result, truth in pairs]).sum()
@@ -84,6 +85,8 @@ class PriorTraining(LightningModule):
         """Returns the global loss, whether any rank was asked to stop, and whether the step was skipped."""
         x, batch_size, ranks = self.to_float(batch), self.config.batch_size, self.trainer.world_size
         rng = Rng.of(self.config.seed, (self.step * batch_size + i for i in self.share), x.device)
+        if self.config.augment.tones:
+            x = with_other_tones(x, rng.split("tones"), self.config.augment.tones)
         loss, phase = x.new_zeros(()), self.config.phase(self.step)
         if random.Random(rng.split("objective", self.step).salt).random() < self.config.unroll.restoration:
             phase = phase._replace(objective="restoration")

@@ -124,7 +124,8 @@ def _fit(
     if not config.unrolls:  # the fast paths hold one call's activations, and a solve makes several calls
         accelerate(prior.restorer.network, device, calls=len(steps) * module.passes, training=True)
     workers = config.workers if config.workers is not None else 2 * (on_gpu or not data.exact)
-    croppings = {phase.steps: Cropping(phase.patch_size, **dict(config.augment)) for phase in config.phases()}
+    cutting = config.augment.model_dump(exclude={"tones"})
+    croppings = {phase.steps: Cropping(phase.patch_size, **cutting) for phase in config.phases()}
     loader = data.loader(config.seed, steps, config.batch_size, share, workers, on_gpu, croppings)
 
     with ExitStack() as stack:

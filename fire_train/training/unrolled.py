@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,8 @@ from torch.nn import functional
 
 from fire_train.config.learned import learned_values, with_numbers, with_tensors
 from fire_train.config.problems import STANDARD_NOISE, with_lenders
-from fire_train.config.schedules import per_iteration
 from fire_train.config.settings import LEAST_NOISE, Stored, lookup
+from fire_train.config.training import Phase
 from fire_train.config.unrolling import UnrollOptions
 from fire_train.evaluation.scoring import comparable
 from fire_train.methods import run_solver
@@ -61,14 +62,14 @@ class Unrolled(nn.Module):
         )
         return torch.cat([torch.cat([lam, lam[..., -1:]], 3), torch.cat([logs[:, :, 1:, :1], others], 3)], 2)
 
-    def forward(self, x: Tensor, rng: Rng, step: int, calls: int) -> list[tuple[Tensor, Tensor]]:
+    def forward(self, x: Tensor, rng: Rng, step: int, phase: Phase) -> list[tuple[Tensor, Tensor]]:
         """Results and their truths, for each shape of image."""
         alike = defaultdict(list)
         for drawn in self.sampler.draw(x, rng, step):
             alike[drawn.problem.x0.shape[1:]].append(drawn)  # type: ignore[union-attr]
-        return list(self._solve(list(alike.values()), calls))
+        return list(self._solve(list(alike.values()), phase.calls, phase.gradient_calls))
 
-    def _solve(self, groups: Sequence[Sequence[Drawn]], calls: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _solve(self, groups: Sequence[Sequence[Drawn]], calls: int, traced: int) -> Iterator[tuple[Tensor, Tensor]]:
         logs = self.values(calls)
         starts = {key: [*each[:calls], each[-1]] for key, each in self.starts.items()}
         for group in groups:
@@ -78,8 +79,10 @@ class Unrolled(nn.Module):
             rng = Rng.joined([drawn.rng for drawn in group])
             problem: Any = Stacked([drawn.problem for drawn in group])
             truth = torch.cat([drawn.truth for drawn in group])
-            last = deque(run_solver([settings], problem, self.terms, rng), maxlen=1)[0]
-            yield comparable(last.u, truth), to_visible(truth)
+            steps = run_solver([settings], problem, self.terms, rng)
+            with torch.no_grad():
+                deque(islice(steps, calls + 1 - traced if traced < calls else 0), maxlen=0)
+            yield comparable(deque(steps, maxlen=1)[0].u, truth), to_visible(truth)
 
     def _at_noise(self, logs: Tensor, drawn: Drawn) -> Tensor:
         (low, middle, high), own = self.log_levels[drawn.number], logs[drawn.number]
@@ -120,16 +123,13 @@ def _first_settings(
         found = lookup(prior.stored, "fire", with_lenders(name), level)
         return found and found.solver.changed(iterations=options.calls + 1)
 
-    def usual(name: str, level: float) -> Any:
-        """Where no gradient could put its strength right, the recipe's settings are a far better start."""
+    def usual(level: float) -> Any:
+        """Where no gradient could put its strength right, the degradation is the recipe's milder one."""
         first = FireOptions.check(next(FireOptions.starts(prior, level, options.calls + 1)))
-        recipe = [entry for entry in prior.stored if entry.origin == "recipe"]
-        found = [lookup(recipe, "fire", [*with_lenders(each), "blur"], level) for each in (name, "blur")]
-        if first.degradation.applied(prior.degradation.options).smooth or not all(found):
+        mild = lookup([entry for entry in prior.stored if entry.origin == "recipe"], "fire", ["blur"], level)
+        if first.degradation.applied(prior.degradation.options).smooth or not mild:
             return first
-        own, shared = (cast(FireOptions, each.solver) for each in found if each)
-        gammas = [0.0, *per_iteration(own.gamma, options.calls)]
-        return first.changed(lam=own.lam, gamma=gammas, degradation=shared.degradation.changes)
+        return first.changed(degradation=cast(FireOptions, mild.solver).degradation.changes)
 
     def form(settings: Any) -> Any:
         zeros = {key: [value == 0 for value in values] for key, values in learned_values(settings).items()}
@@ -141,8 +141,8 @@ def _first_settings(
             zeros,
         )
 
-    wanted = form(usual("blur", STANDARD_NOISE))
+    wanted = form(usual(STANDARD_NOISE))
     return [
-        [own if (own := earlier(name, level)) and form(own) == wanted else usual(name, level) for level in own_levels]
+        [own if (own := earlier(name, level)) and form(own) == wanted else usual(level) for level in own_levels]
         for name, own_levels in zip(names, levels, strict=True)
     ]

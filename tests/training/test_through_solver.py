@@ -21,8 +21,11 @@ from support import (
 )
 
 import fire_train
+from fire_train.config.layers import split_arguments
 from fire_train.config.manifest import read_manifest
 from fire_train.config.networks import MemoryUNetOptions
+from fire_train.config.recipes import train_config
+from fire_train.config.training import Phase
 from fire_train.config.unrolling import UnrollOptions
 from fire_train.data.loading import Cropping
 from fire_train.degradations import build_degradation
@@ -32,6 +35,7 @@ from fire_train.rng import Rng
 from fire_train.training.module import PriorTraining
 from fire_train.training.problems import ProblemSampler
 from fire_train.training.soap import Soap
+from fire_train.training.tones import with_other_tones
 from fire_train.training.unrolled import Unrolled
 from fire_train.weights.bundle import read_tensors
 
@@ -88,11 +92,34 @@ def test_the_bundle_solves_as_training_did(noise):
             )
         unrolled.sampler.noise = [(noise, noise)]
         x, rng = batch(2, 16, 16), Rng.of(0, range(2))
-        ((trained, _),) = unrolled(x, rng, 0, 3)
+        ((trained, _),) = unrolled(x, rng, 0, Phase(range(1), "solver", 16, 3, 1, 3))
         (drawn,) = unrolled.sampler.draw(x, rng, 0)
         prior.stored = unrolled.entries(3)
         assert (trained - drawn.problem.start()).abs().max() > 0.01
         torch.testing.assert_close(fire_train.solve(drawn.problem, prior, "sr2"), trained, atol=3e-4, rtol=0)
+
+
+def test_most_steps_trace_only_the_last_calls_and_solve_the_same():
+    config = train_config(
+        split_arguments(["recipe=unet_general", "stages=[]", "unroll.calls=3", "unroll.gradient_calls=1"])
+    )
+    prior, outcomes = fire_train.load_bundle("unet_general").requires_grad_(True), []
+    unrolled = Unrolled(prior, config.unroll)
+    for step in (6, 7):
+        ((result, truth),) = unrolled(batch(1, 24, 24), Rng.of(0, [0]), 0, config.phase(step))
+        logs, *weights = torch.autograd.grad((result - truth).square().sum(), [unrolled.logs, *prior.parameters()])
+        assert all(gradient.any() for gradient in weights)
+        outcomes.append((result, logs[:, :, 1].abs().sum((0, 1)).bool().tolist()))
+    assert torch.equal(outcomes[0][0], outcomes[1][0])
+    assert [gammas for _, gammas in outcomes] == [[False, True, True, True], [False, False, False, True]]
+
+
+def test_other_tones_move_a_dark_ground_and_keep_the_order_of_the_values():
+    x = (0.03 + 0.2 * batch(1, 8, 8) ** 8).expand(200, -1, -1, -1)
+    toned = with_other_tones(x, Rng.of(0, range(200)), 0.5).flatten(1)
+    assert 80 < (toned == x.flatten(1)).all(1).sum() < 120
+    assert (toned[:, x[0].flatten().argsort()].diff() >= -1e-6).all() and toned.max() <= 1
+    assert toned.amin(1).min() < 0.01 and toned.amin(1).max() > 0.25
 
 
 @pytest.mark.parametrize(
