@@ -76,6 +76,7 @@ def desk(tmp_path, monkeypatch):
         photo_folder(tmp_path / folder, 1)
     for name in ("blurry.png", "scratched.png", "photo.png"):
         write_image(tmp_path / name, picture(0))
+    write_image("clean.png", picture(0)[..., :1])
     write_image("mask.png", picture(1)[..., :1] > 0.3)
     write_image("psf.png", np.eye(4))
     shutil.copytree(ROOT / "docs/example", "docs/example")
@@ -120,7 +121,12 @@ def test_a_pages_commands_run_in_order(page, desk):
     if page.name == "README.md":
         assert (desk / "restored.png").exists()
     if page.name == "guides.md":
-        assert "1 gradient step: tuned, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
+        assert "1 gradient step: FiRe ours, tv, wiener" in (desk / "runs/paper/table.tex").read_text()
+        (script,), names = blocks(page, "python"), {}
+        exec(script, names)
+        assert "fire_train" not in script and names["psnr"](names["restored"], names["x"]) > 2 + names["psnr"](
+            names["y"], names["x"]
+        )
 
 
 def test_the_examples_in_the_help_run(desk, capsys):

@@ -36,6 +36,9 @@ class NoiseOptions(DegradationOptions):
     def caption(self) -> str:
         return "no operator"
 
+    def describe(self) -> str:
+        return super().describe() if any(self.noise) or self.photons else "no degradation"
+
     @classmethod
     def rearrange(cls, values: dict[str, Any]) -> dict[str, Any]:
         return (
@@ -130,7 +133,9 @@ class KernelsOptions(SubsampledOptions):
     values: list[list[list[float]]] = Field([], description="the kernels themselves, as rows of numbers")
 
     def caption(self) -> str:
-        blur = f"the blur in {', '.join(path.name for path in self.kernel)}" if self.kernel else super().caption()
+        blur = (
+            f"a convolution with {', '.join(path.name for path in self.kernel)}" if self.kernel else super().caption()
+        )
         return blur + f", then one pixel in {self.factor} along each axis" * bool(self.kernel and self.factor)
 
     @model_validator(mode="after")

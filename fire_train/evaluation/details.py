@@ -21,6 +21,7 @@ from fire_train.rng import Rng
 from fire_train.runtime.files import safe_names
 
 SHOWN_IMAGES = 3
+UNEVEN_CURVES = "A learned schedule aims at its last iteration alone, so its curve may rise and fall on the way there."
 
 Curves = dict[str, tuple[list[float], list[float]]]
 
@@ -42,7 +43,7 @@ def details(study: Study, crop: Sequence[int] | None = None, figures: Path | Non
             [f"Of each of the first images, {chosen}. Scores are of the whole image."],
             galleries=galleries,
         ),
-        Section("Convergence", charts=_convergence(study, figures)),
+        Section("Convergence", [UNEVEN_CURVES] * bool(schedules), charts=_convergence(study, figures)),
         Section("Schedules", charts=schedules),
         Section(
             "Solver settings",

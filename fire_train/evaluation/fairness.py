@@ -1,7 +1,7 @@
 """What a reader must know before comparing rows: which methods saw these images, and which were tuned."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fire_train.errors import some
 from fire_train.evaluation.cases import Case
@@ -30,7 +30,7 @@ def seen_notes(seen: dict[str, Seen]) -> list[str]:
     ]
 
 
-def tuning_notes(methods: Sequence[Method], plans: Sequence[Plan]) -> list[str]:
+def tuning_notes(methods: Sequence[Method], plans: Sequence[Plan], title: Callable[[str], str]) -> list[str]:
     """Nothing if no method was tuned. A method whose problems differ in this is named with them."""
     notes = defaultdict(list)
     for method in methods:
@@ -42,5 +42,5 @@ def tuning_notes(methods: Sequence[Method], plans: Sequence[Plan]) -> list[str]:
                 gray = " in gray" * (plan.gray and not all(other.gray for other in own))
                 where[plan.tuning][plan.cell.name + level + gray] = None
             for tuning, problems in where.items():
-                notes[tuning].append(method.label + f" on {' and '.join(problems)}" * (len(where) > 1))
+                notes[tuning].append(title(method.label) + f" on {' and '.join(problems)}" * (len(where) > 1))
     return [f"{tuning}: {', '.join(labels)}." for tuning, labels in notes.items() if set(notes) != {"Not tuned"}]

@@ -23,6 +23,7 @@ from fire_train.reports.page import Section
 from fire_train.reports.tables import Best, Table, write_csv
 
 INPUT = "degraded input"
+IDENTITY = "identity: the data steps alone, with no prior."
 DIGITS = {"psnr": 2, "ssim": 3, "lpips": 3}
 
 
@@ -104,7 +105,7 @@ class Study:
     def _solvers(self) -> list[str]:
         """What the labels leave unsaid, where solvers are compared."""
         kinds = {method.label: method.kind for method in self.methods}
-        return [
+        return [IDENTITY] * ("identity" in kinds) + [
             f"{label}: {kind.meaning}."
             for label, kind in kinds.items()
             if kind.meaning and len(set(kinds.values())) > 1 and "fire" not in self.title(label).lower()
@@ -151,7 +152,7 @@ class Study:
             )
             rows.insert(0, [INPUT, *inputs])
         notes = [f"{method.label}: {method.missing}." for method in self.methods if method.missing]
-        notes += [*self._solvers(), *seen_notes(self.seen), *tuning_notes(self.methods, self.plans)]
+        notes += [*self._solvers(), *seen_notes(self.seen), *tuning_notes(self.methods, self.plans, self.title)]
         if small := [
             case.name for case in self.cases if min(case.size) < (LPIPS_SMALLEST if self.scorer.lpips else 11)
         ]:

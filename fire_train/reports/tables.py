@@ -111,7 +111,7 @@ def as_latex(table: Table, name: str) -> str:
     return "\n".join(
         [
             r"\begin{table*}",
-            r"  \centering\footnotesize\setlength{\tabcolsep}{3pt}",
+            r"  \centering\small\setlength{\tabcolsep}{3pt}\renewcommand{\arraystretch}{1.2}",
             rf"  \begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
             r"    \hline",
             *([line(groups)] if groups else []),

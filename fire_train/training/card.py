@@ -6,6 +6,7 @@ import jinja2
 
 from fire_train import __version__, reports
 from fire_train.config.training import TrainConfig
+from fire_train.evaluation.study import IDENTITY
 from fire_train.prior import Prior
 from fire_train.reports.tables import Table, as_markdown, markdown_text
 from fire_train.runtime.files import write_text
@@ -24,7 +25,10 @@ def write_card(path: Path, prior: Prior, config: TrainConfig, scores: Table | No
         "Starting weights": known.starting_weights + f" ({known.licence})" * bool(known.licence),
         "Made with": f"fire-train {__version__}" + f", recipe {known.recipe}" * bool(known.recipe),
     }
-    table = scores and Table(scores.columns, scores.rows, "PSNR in dB and SSIM inside FiRe-HQS, on held-out images.")
+    if config.white_level:
+        facts["White"] = f"the value {config.white_level:g} in its training images"
+    caption = "PSNR in dB and SSIM inside FiRe-HQS, on held-out images."
+    table = scores and Table(scores.columns, scores.rows, caption, [IDENTITY])
     template = jinja2.Template(Path(reports.__file__).with_name("card.md").read_text("utf-8"), trim_blocks=True)
     text = template.render(
         title=markdown_text(f"A {config.network.title} prior"),

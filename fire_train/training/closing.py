@@ -33,7 +33,7 @@ from fire_train.training.start import starting_prior
 from fire_train.training.validation import SCORES, first_cells
 from fire_train.weights.bundle import load_bundle, read_tensors, save_bundle
 
-BEFORE = "before fine-tuning"
+BEFORE, AFTER = "before fine-tuning", "this prior"
 
 
 def kept_prior(trained: Prior, config: TrainConfig) -> Prior:
@@ -64,7 +64,7 @@ def close_run(
         study.write_results(out / folder.RESULTS)
         row = next((row for row in history if row["step"] == step), {})
         validation = {name.removeprefix("val_"): row[name] for name in SCORES if name in row}
-        scores = {"validation": validation, **study.means("this prior")}
+        scores = {"validation": validation, **study.means(AFTER)}
         finite = {
             group: {k: round(v, 4) for k, v in values.items() if math.isfinite(v)} for group, values in scores.items()
         }
@@ -116,10 +116,10 @@ def _tune_and_prove(prior: Prior, config: TrainConfig, held_out: Sequence[NamedI
         tuned_on, reported = split(held_out, config.validation.fire_images)
         budget = budget_for(config, len(cells) * (1 + len(starts)))
         for start in starts:
-            tune_in_place(start, None, cells, tuned_on, budget, device)
-        tune_in_place(prior, next(iter(starts), None), cells, tuned_on, budget, device)
+            tune_in_place(BEFORE, start, None, cells, tuned_on, budget, device)
+        tune_in_place(AFTER, prior, next(iter(starts), None), cells, tuned_on, budget, device)
     cases = [Case.of(image) for image in reported]
-    methods = [Method.fire("identity", [None]), *before, Method.fire("this prior", [prior])]
+    methods = [*before, Method.fire(AFTER, [prior]), Method.fire("identity", [None])]
     ran = [method for method in methods if not method.missing]
     scorer, pictures, plans = Scorer(Protocol(), device), {}, plans_for(ran, cells, cases)
     rows = [

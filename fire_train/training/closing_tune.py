@@ -43,6 +43,7 @@ def budget_for(config: TrainConfig, tasks: int) -> Budget:
 
 
 def tune_in_place(
+    label: str,
     prior: Prior,
     start: Prior | None,
     cells: Sequence[Cell],
@@ -53,7 +54,7 @@ def tune_in_place(
     """`start` is the prior before fine-tuning. Its settings, with its own degradation, are tried too."""
     cases = [Case.of(image) for image in images]
     for cell in cells:
-        task = Task(Method.fire("FiRe", [prior]), [cell], cases, budget, device)
+        task = Task(Method.fire(label, [prior]), [cell], cases, budget, device)
         given = [_settings_of(start, task)] if start else []
         result = Tuner(task, given=given, margin=MARGIN).run()
         prior.stored = merged(prior.stored, result.entries)

@@ -43,7 +43,7 @@ class Tuner:
         """The bundles' own settings stay unless something beats them."""
         task, own = self.task, self.task.plan().settings
         learns = bool(task.method.kind.learned) and task.budget.most_steps > 0
-        title = f"Tuning {task.plan().solver} on {task.cells[0].name}"
+        title = f"Tuning {task.plan().solver} on {task.cells[0].name} ({task.method.label})"
         with progress(title, task.budget.trials + learns * task.budget.most_steps) as self.advance:
             trials = self._search(self.seconds * (SEARCH_SHARE if learns else 1))
             best = max(trials, key=lambda trial: trial["psnr"])

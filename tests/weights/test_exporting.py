@@ -24,15 +24,17 @@ def with_random_weights(options):
     return restorer
 
 
-def test_an_onnx_file_runs_at_any_size(tmp_path):
+def test_an_onnx_file_runs_at_any_size_in_gray_and_rgb(tmp_path):
     restorer = with_random_weights(MemoryUNetOptions(width=4, blocks=[1, 1]))
     fire_train.save_bundle(fire_train.Prior(restorer, degradation("noise")), tmp_path / "a.safetensors")
     run("export", tmp_path / "a.safetensors", f"out={tmp_path / 'a.onnx'}")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
-    for x in (batch(1, 1, 7), batch(2, 33, 20)):
+    for x in (batch(1, 1, 7), batch(2, 33, 20), batch(2, 9, 12)[:, :1]):
         level = torch.linspace(0.02, 0.1, len(x))
         (result,) = session.run(None, {"image": x.contiguous().numpy(), "noise_level": level.numpy()})
-        expected = restorer.network(x, level).detach()
+        gray = x.shape[1] == 1
+        expected = restorer.network(x.expand(-1, 3, -1, -1), level * 3**0.5 if gray else level).detach()
+        expected = expected.mean(1, keepdim=True) if gray else expected
         assert (expected - x).abs().max() > 1e-3
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
