@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 import deepinv
@@ -23,7 +23,7 @@ from fire_train.runtime.devices import uses_bf16
 from fire_train.runtime.process import prepare_process
 from fire_train.training.history import read_history
 
-STEPS, BATCH, PATCH, CALLS = 12, 4, 64, 7
+STEPS, BATCH, PATCH, CALLS = 24, 4, 64, 7
 
 
 def fastest(work: Callable[[], Any], repeats: int) -> float:
@@ -60,13 +60,17 @@ def solving(side: int) -> None:
     )
 
 
+def our_step(gradient_calls: int) -> float:
+    """The mean over whole rounds of six steps, of which one has all the gradients. The first round warms up."""
+    with tempfile.TemporaryDirectory() as folder:
+        unroll = {"calls": CALLS, "gradient_calls": gradient_calls, "restoration": 0, "gray": 0}
+        keys = {"steps": 6 + STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
+        fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
+        return fmean(BATCH / row["images_per_second"] for row in read_history(Path(folder, "metrics.csv"))[-STEPS:])
+
+
 def training() -> None:
     """The same network, calls and batch. deepinv's has no memory between calls, and meets one fixed blur."""
-    with tempfile.TemporaryDirectory() as folder:
-        unroll = {"calls": CALLS, "restoration": 0, "gray": 0}
-        keys = {"steps": STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
-        fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
-        ours = BATCH / median(row["images_per_second"] for row in read_history(Path(folder, "metrics.csv")))
     denoiser = fire_train.load_bundle("unet_general", precision="auto").requires_grad_(True).as_denoiser()
     schedules = {
         "stepsize": [50.0] * CALLS,
@@ -84,7 +88,9 @@ def training() -> None:
         **{"verbose": False, "show_progress_bar": False},
     )
     theirs = fastest(trainer.train, 2) / STEPS
-    print(f"A step with {CALLS} calls: ours {ours:.2f} s, deepinv {theirs:.2f} s: {theirs / ours:.2f}x")
+    for traced in (CALLS, 2, 1):
+        ours = our_step(traced)
+        print(f"A step, gradient_calls={traced}: ours {ours:.3f} s, deepinv {theirs:.3f} s: {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.commands import column, fire_train
+from benchmarks.photos import photos
 from benchmarks.stock import stock_network
 from fire_train import Rng, fire_hqs, load_bundle
 from fire_train.config.operators import NoiseOptions
@@ -22,9 +23,7 @@ from fire_train.config.overrides import narrow
 from fire_train.config.recipes import train_config
 from fire_train.data import open_data
 from fire_train.degradations import build_degradation
-from fire_train.images.files import read_image, write_image
 from fire_train.registry import DEGRADATIONS
-from fire_train.runtime.files import shipped
 from fire_train.runtime.process import prepare_process
 
 Lines = Iterator[tuple[str, str]]
@@ -42,13 +41,6 @@ def milliseconds(call: Callable[..., Any], *arguments: Any) -> float:
         call(*arguments)
         times.append(time.perf_counter() - started)
     return 1000 * median(times[1:])
-
-
-def photos(folder: Path, count: int, height: int, width: int) -> Path:
-    photo = np.pad(read_image(shipped("data") / "photos/coffee.png"), ((0, height), (0, width), (0, 0)), "reflect")
-    for n in range(count):
-        write_image(folder / f"{n}.png", photo[n // 40 * 5 :, n % 40 * 5 :][:height, :width])
-    return folder
 
 
 def answers(bundle: str, folder: Path) -> Lines:

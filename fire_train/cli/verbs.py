@@ -10,6 +10,7 @@ from fire_train.config.files import ExportConfig, PackConfig
 from fire_train.config.layers import overlay, split_arguments, write_yaml
 from fire_train.config.manifest import bundle_in, read_manifest, stored_values
 from fire_train.errors import FireTrainError, nearest
+from fire_train.runtime.process import importing
 from fire_train.runtime.terminal import say
 
 
@@ -35,7 +36,8 @@ def _refuse_to_overwrite(out: Path) -> None:
 def run_train(words: list[str], dry_run: bool) -> None:
     config = recipes.train_config(split_arguments(words))
     if not _printed(config, dry_run):
-        from fire_train.training.run import train
+        with importing():
+            from fire_train.training.run import train
 
         train(config)
 
@@ -43,7 +45,8 @@ def run_train(words: list[str], dry_run: bool) -> None:
 def run_eval(words: list[str], dry_run: bool) -> None:
     config = recipes.eval_config(split_arguments(words))
     if not _printed(config, dry_run):
-        from fire_train.evaluation.run import evaluate
+        with importing():
+            from fire_train.evaluation.run import evaluate
 
         evaluate(config)
 
@@ -51,7 +54,8 @@ def run_eval(words: list[str], dry_run: bool) -> None:
 def run_tune(words: list[str], dry_run: bool) -> None:
     config = recipes.tune_config(split_arguments(words))
     if not _printed(config, dry_run):
-        from fire_train.tuning.run import tune
+        with importing():
+            from fire_train.tuning.run import tune
 
         tune(config)
 
@@ -60,7 +64,8 @@ def run_restore(words: list[str], dry_run: bool) -> None:
     (source,), keys = _paths_and_keys(words, "restore", "one image or one folder")
     config = recipes.restore_config(Path(source).expanduser(), keys)
     if not _printed(config, dry_run):
-        from fire_train.restoring.run import restore
+        with importing():
+            from fire_train.restoring.run import restore
 
         restore(config)
 
@@ -68,7 +73,8 @@ def run_restore(words: list[str], dry_run: bool) -> None:
 def run_diagnose(words: list[str], dry_run: bool) -> None:
     config = recipes.diagnose_config(split_arguments(words))
     if not _printed(config, dry_run):
-        from fire_train.evaluation.diagnostics import diagnose
+        with importing():
+            from fire_train.evaluation.diagnostics import diagnose
 
         diagnose(config)
 

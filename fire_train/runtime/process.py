@@ -1,8 +1,11 @@
 """This process as the operating system sees it: its signals and its memory."""
 
 import ctypes
+import gc
 import platform
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # SLURM's --signal usually sends the last, which Windows does not have.
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
@@ -19,6 +22,17 @@ def prepare_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules stay for good, yet the garbage collector would walk through them again and again, and at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
