@@ -50,13 +50,16 @@ class Physics:
 
 def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Tensor | None = None) -> Tensor:
     """`prox_l2` by conjugate gradients, for any linear physics. `weights` multiply the squared errors."""
+    spectral = isinstance(physics, Convolution) and physics.factor == 1
+    operator = OnSpectra(physics) if spectral else physics
 
     def pulled(error: Tensor) -> Tensor:
-        return gamma * physics.A_adjoint(error if weights is None else weights * error)
+        return gamma * operator.A_adjoint(error if weights is None else weights * error)
 
     tolerance = getattr(physics, "tolerance", TOLERANCE) if weights is None else WEIGHTED_TOLERANCE
-    closed = {"precondition": partial(physics.damped, gamma=gamma)} if isinstance(physics, Convolution) else {}
-    return z + solve_linear(lambda x: x + pulled(physics.A(x)), pulled(y - physics.A(z)), tolerance=tolerance, **closed)
+    closed = {"precondition": partial(operator.damped, gamma=gamma)} if isinstance(physics, Convolution) else {}
+    step = solve_linear(lambda x: x + pulled(operator.A(x)), pulled(y - physics.A(z)), tolerance=tolerance, **closed)
+    return z + (operator.image(step) if spectral else step)
 
 
 class Projection(Physics):
@@ -159,6 +162,35 @@ class Convolution(Physics):
     def estimate(self, y: Tensor) -> Tensor:
         blurred = self.A_adjoint(y)
         return blurred if self.factor == 1 else self.prox_l2(blurred, y, PSEUDO_INVERSE_LAM)
+
+
+class OnSpectra(Physics):
+    """A blur as an operator on an image's orthonormal Fourier coefficients, real and imaginary parts side by side.
+
+    There, a step of conjugate gradients takes two transforms in place of six.
+    """
+
+    def __init__(self, blur: Convolution) -> None:
+        self.size, self.gram = blur.size, blur.gram.repeat_interleave(2, -1)
+        self.copies = torch.ones_like(blur.gram[0, 0, 0])  # most columns stand for their conjugates too
+        self.copies[1 : (blur.size[1] + 1) // 2] = 2
+        self.there, self.back = blur.spectrum / self.copies.sqrt(), blur.spectrum.conj() * self.copies.sqrt()
+
+    def _image(self, coefficients: Tensor, factors: Tensor) -> Tensor:
+        spectrum = torch.view_as_complex(coefficients.contiguous().unflatten(-1, (-1, 2)))
+        return irfft2(spectrum * factors, s=self.size, norm="ortho")
+
+    def image(self, coefficients: Tensor) -> Tensor:
+        return self._image(coefficients, self.copies.rsqrt())
+
+    def A(self, x: Tensor) -> Tensor:
+        return self._image(x, self.there)
+
+    def A_adjoint(self, y: Tensor) -> Tensor:
+        return torch.view_as_real(rfft2(y, norm="ortho") * self.back).flatten(-2)
+
+    def damped(self, z: Tensor, gamma: Tensor | float) -> Tensor:
+        return z / (1 + gamma * self.gram)
 
 
 class Nonlinear(Physics):

@@ -8,7 +8,7 @@ from scipy import ndimage
 from support import batch, degradation
 from torch.testing import assert_close
 
-from fire_train.physics import Choice, Convolution, Identity, Mask, Physics
+from fire_train.physics import Choice, Convolution, Identity, Mask, Physics, iterative_prox
 
 
 def operators(height, width, factor, kernel_size, seed):
@@ -81,3 +81,17 @@ def test_holes_are_filled_from_their_surroundings():
     observed[..., 5:30, 3:20] = 0
     x = torch.full((1, 3, 33, 47), 0.7)
     assert_close(Mask(observed).estimate(x * observed), x)
+
+
+@pytest.mark.parametrize("size", [(6, 8), (7, 5), (4, 1)])
+def test_a_weighted_prox_and_its_gradient_are_those_of_dense_algebra(size, monkeypatch):
+    monkeypatch.setattr("fire_train.physics.WEIGHTED_TOLERANCE", 1e-6)
+    generator, count = torch.Generator().manual_seed(0), size[0] * size[1]
+    physics = Convolution(torch.rand(1, 3, 4, generator=generator) / 6, size)
+    z, y, weights = (torch.rand(1, 1, *size, generator=generator) for _ in range(3))
+    a, lam = physics.A(torch.eye(count).view(-1, 1, *size)).flatten(1).T, torch.tensor(9.0, requires_grad=True)
+    pulled = lam * a.T * weights.flatten()
+    expected = torch.linalg.solve(torch.eye(count) + pulled @ a, z.requires_grad_().flatten() + pulled @ y.flatten())
+    ours = iterative_prox(physics, z, y, lam, weights).flatten()
+    assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert_close(*(torch.autograd.grad(x.square().sum(), (z, lam)) for x in (ours, expected)), atol=1e-4, rtol=1e-3)

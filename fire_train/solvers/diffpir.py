@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
+from fire_train.config.degradations import DegradationOptions
 from fire_train.config.solvers import Iterations, Positive
 from fire_train.registry import SOLVERS
 from fire_train.solvers import Step
@@ -29,6 +31,10 @@ class DiffpirOptions(DenoisingOptions):
     lam: Positive = Field(7.0, description="DiffPIR's lambda, the weight of the prior")
     zeta: float = Field(0.3, ge=0, le=1, description="share of fresh noise")
     iterations: Iterations = Field(20, description="number of iterations")
+
+    def check_use(self, priors: Sequence[Prior], measured: DegradationOptions) -> None:
+        super().check_use(priors, measured)
+        import_module("deepinv")  # it takes seconds, which must not count as the first image's time
 
 
 @SOLVERS.register(DiffpirOptions)

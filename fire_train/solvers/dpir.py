@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 LEAST_NOISE = 1e-3  # the schedules of DPIR and DiffPIR give NaN at noise 0
+FIRST_LEVEL, PRIOR_WEIGHT = 49 / 255, 0.23
 
 
 class DenoisingOptions(SolverOptions):
@@ -53,11 +54,13 @@ class DpirOptions(DenoisingOptions):
 
 @SOLVERS.register(DpirOptions)
 def dpir(problem: InverseProblem, priors: Sequence[Prior], *, data_weight: Sequence[Any], rng: Rng) -> Iterator[Step]:
-    """HQS with deepinv's schedule of DPIR's noise levels and weights. Gradients flow through it."""
-    from deepinv.optim.dpir import get_DPIR_params
+    """HQS with DPIR's noise levels and weights, as deepinv has them. Gradients flow through it."""
+    from fire_train.physics import Identity
+    from fire_train.problem import InverseProblem
 
-    denoiser, u = priors[0].as_denoiser(), problem.start()
-    levels, lams, _ = get_DPIR_params(max(problem.highest_noise(), LEAST_NOISE))
-    for level, lam, weight in zip(levels.tolist(), lams.tolist(), data_weight, strict=True):
-        u = denoiser(problem.prox(u, weight * lam), level)
+    noise, u = max(problem.highest_noise(), LEAST_NOISE), problem.start()
+    for k, weight in enumerate(data_weight):
+        level = FIRST_LEVEL * (noise / FIRST_LEVEL) ** (k / (len(data_weight) - 1))
+        x = problem.prox(u, weight * (level / max(noise, 0.01)) ** 2 / PRIOR_WEIGHT)
+        u = priors[0].restorer(InverseProblem(x, Identity(), level))
         yield Step(u, u)

@@ -1,4 +1,4 @@
-"""Richardson-Lucy: deepinv's expectation maximisation for photon counts, stopped early."""
+"""Richardson-Lucy: expectation maximisation for photon counts, stopped early."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from fire_train.rng import Rng
 
 
+TINY = 1e-6
+
+
 class RichardsonLucyOptions(LinearOptions):
     searched: ClassVar[Mapping[str, Sequence[Any]]] = {"iterations": (1, 2, 3, 5, 8, 12, 18, 27, 40, 60, 100, 200)}
 
@@ -36,11 +39,10 @@ class RichardsonLucyOptions(LinearOptions):
 def richardson_lucy(problem: InverseProblem, priors: Sequence[Prior], *, iterations: int, rng: Rng) -> Iterator[Step]:
     """It starts from an even gray, as scikit-image's does. Pixels that no measurement sees keep the solvers' start."""
     import torch
-    from deepinv.optim.optim_iterators import MLEMIteration
 
-    physics, y, start, iterate = problem.physics, problem.y.clamp_min(0), problem.start(), MLEMIteration()
+    physics, y, start = problem.physics, problem.y.clamp_min(0), problem.start()
     sensitivity, x = physics.A_adjoint(torch.ones_like(y)), torch.full_like(start, 0.5)
     for _ in range(iterations):
-        updated = iterate({"est": (x, None)}, None, None, {}, y, physics, sensitivity)["est"][0]
-        x = torch.where(sensitivity > 1e-6, updated.clamp_min(0), start)
+        updated = x * physics.A_adjoint(y / physics.A(x).clamp_min(TINY)) / sensitivity
+        x = torch.where(sensitivity > TINY, updated.clamp_min(0), start)
         yield Step(x, x)

@@ -20,7 +20,7 @@ from fire_train.tuning.tuner import Tuner
 
 CROP_SIZE, CROPS = 64, 8
 FEWEST_TRIALS, MOST_TRIALS, MOST_STEPS = 3, 16, 64
-MARGIN = 0.05  # dB: a smaller gain on so few crops is no reason to leave the settings that the run came with
+MARGIN = 0.3  # dB, over the root of the number of images: a smaller gain may not carry over to other images
 
 
 def split(held_out: Sequence[NamedImage], reported: int) -> tuple[list[NamedImage], list[NamedImage]]:
@@ -56,7 +56,7 @@ def tune_in_place(
     for cell in cells:
         task = Task(Method.fire(label, [prior]), [cell], cases, budget, device)
         given = [_settings_of(start, task)] if start else []
-        result = Tuner(task, given=given, margin=MARGIN).run()
+        result = Tuner(task, given=given, margin=MARGIN / len(images) ** 0.5).run()
         prior.stored = merged(prior.stored, result.entries)
 
 

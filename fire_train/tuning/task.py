@@ -22,6 +22,7 @@ from fire_train.runtime.files import digest_of
 from fire_train.tuning.crops import crops_of
 
 LEARNING_CROPS = 96
+CHECKING_CROPS, CHECKING_SIZE = 6, 128
 
 Settings = list[Any]  # one solver's options, for each prior
 
@@ -37,21 +38,23 @@ class Task:
     @cached_property
     def crops(self) -> list[Case]:
         """They score the trials."""
-        return self._crops(self.budget.crops, self.budget.seed)
+        return self._crops(self.budget.crops, self.budget.crop_size, self.budget.seed)
 
     @cached_property
     def learning_crops(self) -> list[Case]:
-        return [replace(crop, gray=self.gray) for crop in self._crops(LEARNING_CROPS, self.budget.seed + 1)]
+        crops = self._crops(LEARNING_CROPS, self.budget.crop_size, self.budget.seed + 1)
+        return [replace(crop, gray=self.gray) for crop in crops]
 
-    def _crops(self, count: int, seed: int) -> list[Case]:
+    @cached_property
+    def checking_crops(self) -> list[Case]:
+        """Larger ones that chose nothing. Much of a small crop's error lies where the blur wraps around."""
+        count, side = min(CHECKING_CROPS, self.budget.crops), max(CHECKING_SIZE, self.budget.crop_size)
+        return [replace(crop, gray=self.gray) for crop in self._crops(count, side, self.budget.seed + 2)]
+
+    def _crops(self, count: int, side: int, seed: int) -> list[Case]:
         """A physics that was made for one size meets whole images."""
         whole = (source := self.cells[0].problem.physics) is not None and source.is_fixed
-        return crops_of(
-            self.images,
-            min(count, len(self.images)) if whole else count,
-            10**9 if whole else self.budget.crop_size,
-            seed,
-        )
+        return crops_of(self.images, min(count, len(self.images)) if whole else count, 10**9 if whole else side, seed)
 
     @property
     def gray(self) -> bool:
@@ -74,11 +77,12 @@ class Task:
         """With what the user typed laid over them. Without `settings`, with those that the bundles have."""
         return self.method.plan(self.practice[0], self.gray, settings)
 
-    def scores(self, settings: Settings) -> tuple[float, float]:
+    def scores(self, settings: Settings, crops: Sequence[Case] = ()) -> tuple[float, float]:
         """The crops' mean PSNR as restored and as degraded. The kernels take the crops in turn."""
         plan, scorer, rows = self.plan(settings), Scorer(Protocol(), self.device, brief=True), []
+        crops = crops or self.crops
         for n, cell in enumerate(self.practice):
-            own = self.crops[n :: len(self.practice)] or [self.crops[n % len(self.crops)]]
+            own = crops[n :: len(self.practice)] or [crops[n % len(crops)]]
             rows += [row for row, _ in scorer.score(replace(plan, cell=cell), own, self.budget.seed)]
         return mean_psnr(rows), mean_psnr(rows, "input_psnr")
 

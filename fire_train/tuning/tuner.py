@@ -53,9 +53,14 @@ class Tuner:
                 results, steps = [*results, (task.scores(descent.settings)[0], descent.settings)], descent.steps
         before = trials[0]["psnr"] if self._settings(trials[0]) == own else task.scores(own)[0]
         after, settings = max(results, key=lambda result: result[0])
-        after, settings = (after, settings) if after > before + self.margin else (before, own)
+        after, settings = (after, settings) if after > before and self._holds(settings, own) else (before, own)
         degraded = trials[0]["input"]
         return Tuned(task.entries(settings, len(trials), steps), degraded, before, after, trials)
+
+    def _holds(self, settings: Settings, own: Settings) -> bool:
+        """Whether the gain is also there on the larger crops."""
+        new, old = (self.task.scores(each, self.task.checking_crops)[0] for each in (settings, own))
+        return new > old + self.margin
 
     def _settings(self, trial: dict[str, Any]) -> Settings:
         return [self.task.method.kind.check(keys) for keys in trial["settings"]]

@@ -277,3 +277,18 @@ def test_a_gpu_scores_trials_as_a_cpu_does(words, tmp_path):
         )
     cpu, cuda = (torch.tensor([each["psnr"] for each in trials(tmp_path / device)]) for device in ("cpu", "cuda"))
     torch.testing.assert_close(cuda, cpu, atol=0.02, rtol=0)
+
+
+def test_a_gain_that_the_larger_crops_do_not_share_is_not_stored(words, learnt, tmp_path, monkeypatch):
+    keys, scores = ["problem=gaussian_blur", "trials=4", "steps=0"], Task.scores
+    own = plan_for([fire_train.load_bundle(learnt)], "gaussian_blur", solver={"iterations": 3}).settings[0]
+    run(*words, *keys, f"out={tmp_path / 'kept.safetensors'}")
+    assert stored(tmp_path / "kept.safetensors")["gaussian_blur", "fire"].solver != own
+
+    def contrary(task, settings, crops=()):
+        restored, degraded = scores(task, settings, crops)
+        return -restored if crops else restored, degraded
+
+    monkeypatch.setattr(Task, "scores", contrary)
+    run(*words, *keys)
+    assert stored(tmp_path / "a.safetensors")["gaussian_blur", "fire"].solver == own
