@@ -24,6 +24,8 @@ from fire_train.runtime.process import prepare_process
 from fire_train.training.history import read_history
 
 STEPS, BATCH, PATCH, CALLS = 24, 4, 64, 7
+TRACED = (CALLS, 2, 1)
+ROUNDS = 4  # the sides take turns, and each one's fastest round counts
 
 
 def fastest(work: Callable[[], Any], repeats: int) -> float:
@@ -87,10 +89,10 @@ def training() -> None:
         **{"epochs": 1, "online_measurements": True, "device": "cpu", "save_path": None, "metrics": None},
         **{"verbose": False, "show_progress_bar": False},
     )
-    theirs = fastest(trainer.train, 2) / STEPS
-    for traced in (CALLS, 2, 1):
-        ours = our_step(traced)
-        print(f"A step, gradient_calls={traced}: ours {ours:.3f} s, deepinv {theirs:.3f} s: {theirs / ours:.2f}x")
+    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED)] for _ in range(ROUNDS)]
+    theirs, *ours = map(min, zip(*rounds, strict=True))
+    for traced, seconds in zip(TRACED, ours, strict=True):
+        print(f"A step, gradient_calls={traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
 
 
 if __name__ == "__main__":
