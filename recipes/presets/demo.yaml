@@ -39,9 +39,9 @@ restormer_gauss:
   data: [demo, generated]
   augment: {candidates: 3, colours: 0.5}
   objective: solver
-  stages: [{share: 0.3, objective: restoration}]
-  batch_size: 4
-  steps: 1250
+  network: {blocks: [1, 1, 1, 1], refinement: 0, expansion: 2}
+  stages: [{share: 0.12, objective: restoration, patch_size: 32}, {share: 0.63, patch_size: 32}]
+  steps: 800
   lr: 4e-3
   solvers:
     gaussian_blur: {lam: 14, gamma: 0.18, iterations: 20, shift: false, output: u, degradation: {sigma: [0.01, 1.7], noise: 0.057}}
