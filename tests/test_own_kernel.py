@@ -20,7 +20,7 @@ def lab(tmp_path_factory):
 
 def test_the_run_is_proved_on_that_kernel(lab):
     assert column(lab / "run/results.csv", "input_psnr") == pytest.approx([40, 40], abs=0.4)
-    assert "is the blur in point.npy" in (lab / "run/report.html").read_text()
+    assert "is a convolution with point.npy" in (lab / "run/report.html").read_text()
 
 
 def test_a_runs_folder_stands_for_its_bundle(lab, capsys):

@@ -76,6 +76,15 @@ def write_yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
 
+def heading(verb: str) -> str:
+    """The start of the configuration that a command leaves in its folder."""
+    return f"# Written by fire-train {verb}."
+
+
+def written_by(verb: str, path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(heading(verb).encode())
+
+
 def split_arguments(arguments: list[str]) -> dict[str, Any]:
     """`key=value` words, split at the first `=`. The value stays exactly as typed, unless it is a list with keys."""
     for word in arguments:

@@ -6,7 +6,7 @@ from typing import Any
 from fire_train.config.evaluation import DIAGNOSE_DEFAULTS, EVAL_DEFAULTS, DiagnoseConfig, EvalConfig
 from fire_train.config.fields import as_list
 from fire_train.config.files import ImportConfig
-from fire_train.config.layers import overlay, read_yaml
+from fire_train.config.layers import overlay, read_yaml, written_by
 from fire_train.config.manifest import bundle_in, is_bundle, read_manifest
 from fire_train.config.restoring import RestoreConfig
 from fire_train.config.training import TrainConfig
@@ -39,10 +39,15 @@ def _find(name: Any, kind: str, key: str, folder: Path = Path()) -> Path:
 
 
 def _apply_recipe(values: dict[str, Any], path: Path, kind: str, depth: int = 0) -> dict[str, Any]:
-    """A file may build on another `recipe` and a `preset`; its own keys come last."""
+    """A file may build on another `recipe` and a `preset`; its own keys come last.
+
+    A run's own file is whole. It builds on neither, since they may have changed since the run began.
+    """
     if depth > MAX_CHAIN:
         raise FireTrainError(f"{path} builds on itself, or on more than {MAX_CHAIN} other recipes.")
     own = read_yaml(path)
+    if not kind and written_by("train", path):
+        return overlay(values, own)
     base = own.pop("recipe", None)
     if base == path.stem and path in shipped_recipes(kind).values():  # it names itself, so that a copy builds on it
         values = {**values, "recipe": base}

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fire_train.config.layers import read_yaml, write_yaml
+from fire_train.config.layers import heading, read_yaml, write_yaml, written_by
 from fire_train.errors import FireTrainError, some
 from fire_train.runtime.addresses import without_secrets
 from fire_train.runtime.files import write_text
@@ -28,7 +28,7 @@ def claim(out: Path, verb: str, outputs: Sequence[str]) -> Iterator[dict[str, An
         raise FireTrainError(f"Cannot use {out} as the out folder: {error.strerror}.") from error
     with lock:
         config = out / CONFIG
-        ours = config.is_file() and config.read_bytes().startswith(_heading(verb).encode())
+        ours = written_by(verb, config)
         if not ours and (found := [name for name in (CONFIG, *outputs) if (out / name).exists()]):
             raise FireTrainError(
                 f"{out} holds {some(found)}, which `fire-train {verb}` did not write. Choose another out=."
@@ -36,12 +36,8 @@ def claim(out: Path, verb: str, outputs: Sequence[str]) -> Iterator[dict[str, An
         yield read_yaml(config) if ours else None
 
 
-def _heading(verb: str) -> str:
-    return f"# Written by fire-train {verb}."
-
-
 def write_config(out: Path, verb: str, values: dict[str, Any]) -> None:
-    write_text(out / CONFIG, f"{_heading(verb)} Keep this line.\n{write_yaml(without_secrets(values))}")
+    write_text(out / CONFIG, f"{heading(verb)} Keep this line.\n{write_yaml(without_secrets(values))}")
 
 
 def set_aside(out: Path, outputs: Sequence[str], label: str) -> None:

@@ -9,6 +9,7 @@ from support import refusal, run
 from fire_train.config.layers import split_arguments
 from fire_train.config.recipes import eval_config, import_config, shipped_recipes, train_config
 from fire_train.config.training import TrainConfig
+from fire_train.runtime.out_folder import write_config
 
 
 def config(*words):
@@ -22,6 +23,14 @@ def test_a_runs_saved_settings_read_back_as_they_were(recipe, keys, tmp_path):
     saved = config(f"recipe={recipe}", *keys).plain()
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(saved))
     assert TrainConfig.check(saved).plain() == config(f"recipe={tmp_path / 'config.yaml'}").plain() == saved
+
+
+def test_a_runs_own_file_takes_nothing_from_todays_preset(tmp_path):
+    saved = config("recipe=restormer_gauss", "preset=demo", "objective=restoration").plain()
+    older = {key: value for key, value in saved.items() if key not in ("objective", "stages", "augment")}
+    write_config(tmp_path, "train", older)
+    resumed = config(f"recipe={tmp_path / 'config.yaml'}")
+    assert (resumed.objective, resumed.stages, resumed.augment.candidates) == ("restoration", [], 1)
 
 
 @pytest.mark.parametrize(

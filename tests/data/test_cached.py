@@ -50,7 +50,10 @@ def test_crops_cover_images_places_and_symmetries_evenly(photos, opened, draw):
 
 @pytest.mark.parametrize(("dtype", "white"), [("u2", 65535), ("f4", 1)])
 def test_copies_never_straddle_training_and_validation(photos, opened, draw, dtype, white):
-    for path in list(photos.iterdir()):
+    for number, path in enumerate(sorted(photos.iterdir())):
+        pixels = np.array(Image.open(path))  # as bare ramps they would all be one picture, apart from rounding
+        pixels[..., :2] = np.random.default_rng(number).integers(256, size=(24, 30, 2))
+        Image.fromarray(pixels).save(path)
         Image.open(path).save(path.with_suffix(".BMP"))
         deep = (np.asarray(Image.open(path)) * (white / 255)).astype(dtype)
         tifffile.imwrite(path.with_suffix(".tif"), deep, photometric="rgb")

@@ -64,7 +64,7 @@ def test_the_report_compares_the_prior_before_and_after(words, tmp_path):
     start = tiny_bundle(tmp_path / "start.safetensors")
     run(*words, f"init={start}", "steps=2")
     methods = [row["method"] for row in rows(tmp_path / "run/results.csv")]
-    assert methods == ["identity", "before fine-tuning", "this prior"]
+    assert methods == ["before fine-tuning", "this prior", "identity"]
     assert "PSNR minus that of before fine-tuning" in (tmp_path / "run/report.html").read_text()
     start.unlink()
     (tmp_path / "run/report.html").unlink()

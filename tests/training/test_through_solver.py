@@ -50,6 +50,19 @@ def settings_in(bundle):
     return [entry.plain() for entry in read_manifest(bundle).settings]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["unet_general", "restormer_gauss", "lama_random"])
+def test_a_gpu_follows_the_cpu(recipe, photos, tmp_path):
+    own = GENERAL if recipe == "unet_general" else [f"recipe={recipe}", "preset=demo", "patch_size=32", "stages=[]"]
+    words = [*own, "objective=solver", "optimizer=adam", "lr=1e-4", f"data={photos}", "steps=14", "validate=false"]
+    run(*words, "accelerator=cpu", "precision=fp32", f"out={tmp_path / 'cpu'}")
+    for precision, tolerance in (("fp32", 5e-3), ("auto", 5e-2)):
+        run(*words, "accelerator=cuda", f"precision={precision}", f"out={tmp_path / precision}")
+        assert column(tmp_path / precision / "metrics.csv", "loss") == pytest.approx(
+            column(tmp_path / "cpu/metrics.csv", "loss"), rel=tolerance
+        )
+
+
 def test_a_run_in_stages_resumes_exactly_from_each(photos, tmp_path, monkeypatch, capsys):
     words = [*GENERAL, f"data={photos}", "steps=12"]
     run(*words, f"out={tmp_path / 'whole'}")

@@ -45,7 +45,10 @@ def test_a_run_leaves_its_files(words, tmp_path, capsys):
     assert len(rows(out / "results.csv")) == 2 * 4
     scores = read_manifest(out / "prior.safetensors").scores
     assert scores["validation"]["psnr"] == pytest.approx(column(out / "metrics.csv", "val_psnr")[-1], abs=1e-3)
-    assert scores["inpainting"]["psnr"] == pytest.approx(column(out / "results.csv", "psnr")[-1], abs=1e-3)
+    (row,) = (
+        row for row in rows(out / "results.csv") if (row["problem"], row["method"]) == ("inpainting", "this prior")
+    )
+    assert scores["inpainting"]["psnr"] == pytest.approx(float(row["psnr"]), abs=1e-3)
     assert set(re.findall(r'(?:src|href)="(.{5})', (out / "report.html").read_text())) == {"data:"}
     assert "images/s" in capsys.readouterr().err
     run(f"recipe={out / 'config.yaml'}", f"out={tmp_path / 'again'}")

@@ -139,7 +139,8 @@ def test_a_task_that_dies_goes_on_to_the_same_settings(owner, name, words, tmp_p
     monkeypatch.setattr(owner, name, dying)
     assert "Interrupted" in refusal(capsys, *words)
     run(*words)
-    assert len(calls) == 1 + 5  # the one that died, and then either 5 steps, or 4 trials and the descent's result
+    # Beside the one that died: 5 steps, or 4 trials, the bundle's own settings, the descent's result and 2 checks.
+    assert len(calls) == 1 + {"step": 5, "scores": 8}[name]
     assert record(tmp_path) == record(tmp_path / "whole")
     assert stored(tmp_path / "a.safetensors") == stored(tmp_path / "whole/a.safetensors")
 
@@ -176,7 +177,7 @@ def test_baselines_get_the_same_budget_and_the_table_says_which_were_tuned(words
     run("eval", f"prior={tmp_path / 'a.safetensors'}", f"images={unseen}", *both, f"out={tmp_path / 'e'}")
     assert f"balance {tuned['gaussian_blur', 'wiener'].solver.balance:.4g}" in (tmp_path / "e/report.html").read_text()
     table = (tmp_path / "e/table.md").read_text().replace("\\", "")
-    assert "2 gradient steps: a on gaussian_blur, wiener on gaussian_blur. Not tuned: a on motion_blur" in table
+    assert "2 gradient steps: FiRe a on gaussian_blur, wiener on gaussian_blur. Not tuned: FiRe a on motion" in table
 
 
 def test_wieners_tuned_balance_is_the_best_of_a_fine_sweep_with_scikit_image(learnt, unseen, tmp_path):
