@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test gpu check setup
@@ -20,7 +20,7 @@ check: setup
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Python 3.14 is needed. Delete .venv and try again.")'
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -21,6 +21,7 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download, hf_hub_url
 from torch import nn
+from torch.jit._trace import trace  # TorchScript is no longer public, but its files are still around
 
 from fire_train.config.networks import LamaOptions
 from fire_train.networks.restorer import scratch_restorer
@@ -91,7 +92,7 @@ def write_torchscript(tensors, path, prefix="model.generator."):
         else:
             module.register_buffer(name, tensor)
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(root, torch.zeros(1), check_trace=False).save(str(path))
+        trace(root, torch.zeros(1), check_trace=False).save(str(path))
     return path
 
 

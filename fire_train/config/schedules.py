@@ -1,7 +1,7 @@
 """A setting is one number, or a schedule: a list with a value for each iteration."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 from pydantic.fields import FieldInfo
@@ -14,7 +14,7 @@ MOST_VALUES = 1000
 _ONE_OR_ALL = AfterValidator(lambda values: values[0] if len(values) == 1 else values)
 
 if TYPE_CHECKING:
-    Scheduled: TypeAlias = T | Any  # while it is learned, it holds tensors
+    type Scheduled[T] = T | Any  # while it is learned, it holds tensors
 else:
     Scheduled = Annotated[
         list[T],

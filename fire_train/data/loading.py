@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -62,6 +63,7 @@ class TrainingData(ABC):
             _Steps(makers, steps, batch_size, share),
             batch_size=None,
             num_workers=workers,
+            multiprocessing_context=_start_method() if workers else None,
             pin_memory=pin_memory,
             generator=torch.Generator(),  # or each iterator would draw from the global one
         )
@@ -114,6 +116,11 @@ def stack(crops: Sequence[np.ndarray], white_level: float | None) -> np.ndarray:
     """uint8 if all crops are, else float32 in [0, 1]."""
     compact = all(square.itemsize == 1 for square in crops)
     return np.stack(crops if compact else [to_unit(square, white_level) for square in crops])
+
+
+def _start_method() -> str | None:
+    """On Linux, Python's own default would import torch again in each worker, and run the user's script there."""
+    return multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None)
 
 
 class _Steps(Dataset):

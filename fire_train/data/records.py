@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from fire_train.runtime.terminal import say
 VALIDATION_SIDE = 256
 MAX_THREADS = 16
 MOST_WAITING_BYTES = 1_000_000_000
-
-T = TypeVar("T")
 
 
 class Record(NamedTuple):
@@ -69,9 +67,9 @@ def _noted(name: str, pixels: np.ndarray) -> Decoded:
     height, width, channels = pixels.shape
     low, high = Span.of(name, pixels)[2:] if pixels.itemsize > 1 else (0.0, 0.0)
     step = max(1, min(height, width) // 128)
-    sample = pixels[::step, ::step].astype(np.float32).clip(0)
+    sparse = pixels[::step, ::step].astype(np.float32).clip(0)
     # The offset is above the rounding error and below 1/255, so every copy of an 8-bit picture lands on the same side.
-    sample = (sample * (255 / max(float(sample.max()), 1e-30)) + 0.002).astype(np.uint8).repeat(3 // channels, axis=2)
+    sample = (sparse * (255 / max(float(sparse.max()), 1e-30)) + 0.002).astype(np.uint8).repeat(3 // channels, axis=2)
     shape = f"{height}x{width}".encode()
     digest, likeness = hash64(shape, pixels.data), hash64(shape, sample.tobytes())
     return Decoded(
@@ -79,17 +77,17 @@ def _noted(name: str, pixels: np.ndarray) -> Decoded:
     )
 
 
-def examine_all(jobs: Iterable[tuple[T, str, bytes]], threads: int | None = None) -> Iterator[tuple[T, Decoded]]:
+def examine_all[T](jobs: Iterable[tuple[T, str, bytes]], threads: int | None = None) -> Iterator[tuple[T, Decoded]]:
     """For each (tag, name, bytes), the first plane under the file's name, once every plane has been read."""
     for (tag, name), (first, *_) in _in_parallel((((tag, name), name, data) for tag, name, data in jobs), threads):
         yield tag, first._replace(name=name) if first.record.height else first
 
 
-def examine_planes(jobs: Iterable[tuple[T, str, bytes]]) -> Iterator[tuple[T, Decoded]]:
+def examine_planes[T](jobs: Iterable[tuple[T, str, bytes]]) -> Iterator[tuple[T, Decoded]]:
     return ((tag, plane) for tag, planes in _in_parallel(jobs, None) for plane in planes)
 
 
-def _in_parallel(jobs: Iterable[tuple[T, str, bytes]], threads: int | None) -> Iterator[tuple[T, list[Decoded]]]:
+def _in_parallel[T](jobs: Iterable[tuple[T, str, bytes]], threads: int | None) -> Iterator[tuple[T, list[Decoded]]]:
     """Examine each (tag, name, bytes) in parallel and in order, holding only a few at a time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = threads or min(cores, MAX_THREADS)

@@ -81,9 +81,9 @@ def _projections(height: int, width: int, angles: int) -> Any:
     detectors, views = np.broadcast_to(np.arange(count, dtype=np.int32), (count, count)), []
     for angle in np.arange(angles) * math.pi / angles:
         cos, sin = math.cos(angle), math.sin(angle)
-        rows, columns = centre + cos * along - sin * across, centre + sin * along + cos * across
-        near = (rows > -1) & (rows < height) & (columns > -1) & (columns < width)
-        rows, columns = rows[near], columns[near]
+        down, right = centre + cos * along - sin * across, centre + sin * along + cos * across
+        near = (down > -1) & (down < height) & (right > -1) & (right < width)
+        rows, columns = down[near], right[near]
         row = np.floor(rows) + np.array([[0], [0], [1], [1]], np.float32)
         column = np.floor(columns) + np.array([[0], [1], [0], [1]], np.float32)
         weights = (1 - abs(rows - row)) * (1 - abs(columns - column))

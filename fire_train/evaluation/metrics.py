@@ -89,15 +89,16 @@ class Lpips:
     """LPIPS with AlexNet (Zhang et al., 2018). Creating it fetches the backbone, unless torchvision has it cached."""
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
-        from torchmetrics.functional.image.lpips import _LPIPS
+        from torchmetrics.functional.image import lpips
 
         path = Path(torch.hub.get_dir(), "checkpoints", PurePosixPath(ALEXNET_URL).name)
         if not path.is_file():
             instead = f"Put that file in {path.parent}, or evaluate without LPIPS."
             path = fetch(ALEXNET_URL, title="AlexNet for LPIPS", size=None, instead=instead)
-        # The public class downloads and unpickles the backbone itself. This one has the same calibration.
+        # The public class downloads the backbone itself, and torch refuses the old format of its calibration file.
         with torch.random.fork_rng(devices=[]):
-            network = _LPIPS(net="alex", pnet_rand=True)
+            network = lpips._LPIPS(pretrained=False, net="alex", pnet_rand=True)
+        network.load_state_dict(read_weights(Path(lpips.__file__).with_name("lpips_models") / "alex.pth"), strict=False)
         slices = {key.partition(".")[2]: key for key in network.net.state_dict()}
         features = {
             slices.get(key.removeprefix("features."), key): tensor

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 from fire_train.errors import FireTrainError
@@ -20,8 +19,6 @@ from fire_train.runtime.web import Passing, Refused
 
 GITHUB = "https://github.com/"
 PAUSES: tuple[float, ...] = (0.1, 1.0, 5.0, 20.0)  # before each retry in a row that brings no new bytes
-
-T = TypeVar("T")
 
 
 def cached_path(url: str) -> Path:
@@ -106,7 +103,7 @@ class _Check:
         return path
 
 
-def _retrying(attempt: Callable[[], T], gained: Callable[[], int] = lambda: 0) -> T:
+def _retrying[T](attempt: Callable[[], T], gained: Callable[[], int] = lambda: 0) -> T:
     """Each time that `gained()` passes its record, the pauses start again from the shortest."""
     most, pauses = gained(), iter(PAUSES)
     while True:

@@ -1,9 +1,11 @@
 """This process as the operating system sees it: its signals and its memory."""
 
+import atexit
 import ctypes
 import gc
 import platform
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,6 +35,13 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@atexit.register
+def _release_triton() -> None:
+    """Its bindings report a leak for each object that is still frozen at the exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

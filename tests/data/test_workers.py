@@ -56,3 +56,17 @@ def test_workers_neither_outlive_nor_hang_their_parent(photos, start, ending):
     while running(int(parent.stdout)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+SCRIPT = """
+import sys, fire_train
+print("started", flush=True)
+tiny = {"steps": 2, "patch_size": 16, "data": sys.argv[1], "validate": False, "accelerator": "cpu"}
+fire_train.train("unet_general", **tiny, workers=1, out=sys.argv[2])
+"""
+
+
+def test_a_script_with_no_main_guard_runs_once(photos, tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, script, photos, tmp_path / "run"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("started")) == (0, 1), done.stderr

@@ -69,6 +69,7 @@ def test_the_interval_equals_scipys():
         assert np.isnan(paired_interval(few)[1:]).all()
 
 
+@pytest.mark.filterwarnings("ignore:Environment variable TORCH_FORCE")
 def test_lpips_uses_the_backbone_file_or_fails(tmp_path, monkeypatch):
     import torchvision
     from torchmetrics.functional.image import learned_perceptual_image_patch_similarity
@@ -87,7 +88,9 @@ def test_lpips_uses_the_backbone_file_or_fails(tmp_path, monkeypatch):
 
     x, truth = pair(2)
     x = x.clamp(0, 1)
-    expected = learned_perceptual_image_patch_similarity(x, truth, "alex", reduction="none", normalize=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # for torchmetrics' own file, whose format is old
+        expected = learned_perceptual_image_patch_similarity(x, truth, "alex", reduction="none", normalize=True)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     with serving(tmp_path) as server:
         monkeypatch.setattr(metrics, "ALEXNET_URL", f"{server.url}/alexnet.pth")

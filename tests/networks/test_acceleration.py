@@ -111,6 +111,7 @@ def test_graphs_follow_inputs_shapes_and_weights(kind, device):
     [("cpu", 60), *(pytest.param("cuda", calls, marks=pytest.mark.cuda) for calls in (60, MANY))],
     indirect=["device"],
 )
+@pytest.mark.filterwarnings("ignore:`broadcast_buffers`")
 def test_training_under_ddp_with_accumulation_and_validation(kind, calls, device, tmp_path):
     network, plain = build(kind, device), build(kind, device)
     accelerate(network, "cuda", calls, training=True)

@@ -77,7 +77,8 @@ def test_bf16_does_not_round_the_output(named):
 @torch.no_grad()
 def test_the_real_dncnn_denoises_as_its_layers_say(testdata):
     tensors = read_weights(testdata / "weights/dncnn_color_blind.pth")
-    torch.testing.assert_close(tensors, dict(torch.load(testdata / "weights/dncnn_color_blind.pth")), rtol=0, atol=0)
+    theirs = torch.load(testdata / "weights/dncnn_color_blind.pth", weights_only=False)  # its format is old
+    torch.testing.assert_close(tensors, dict(theirs), rtol=0, atol=0)
     network = recognise(tensors)
     clean = functional.interpolate(image(1, 4, 4), (41, 37), mode="bilinear").clamp(0, 1)
     noise = noisy = clean + 0.05 * torch.randn(clean.shape, generator=torch.Generator().manual_seed(1))

@@ -160,6 +160,14 @@ from fire_train.networks.restormer import network as restormer
 from fire_train.networks.cuda import restormer as restormer_cuda
 from fire_train.networks.restormer import ops as restormer_ops
 
+from triton.language import int1
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+def typed(builder, *arguments, compute=InterpreterBuilder.binary_op):
+    result = compute(builder, *arguments)  # it gives a comparison the type of its operands, which no mask may have
+    return TensorHandle(result.data, int1) if result.data.dtype == bool else result
+
+InterpreterBuilder.binary_op = typed
 torch.manual_seed(0)
 block, x = restormer.Block(12, 2, 2.66), torch.randn(2, 12, 18, 12, requires_grad=True)
 

@@ -41,7 +41,7 @@ def _launch(kernel: Any, name: str, x: Tensor, channels: int, *arguments: Any, *
     with torch.cuda.device_of(x):
         kernel[(tiles * triton.cdiv(channels, tile.channels),)](
             *arguments, *x.shape[1:3], channels, rows, **constants,
-            COLUMNS=tile.columns, CHANNELS=tile.channels, num_warps=tile.warps,
+            COLUMNS=tile.columns, CHANNELS=tile.channels, num_warps=tile.warps, enable_fp_fusion=True,
         )  # fmt: skip
 
 
@@ -124,7 +124,9 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     out, pixels, padded = torch.empty_like(x), x.numel() // channels, triton.next_power_of_2(channels)
     step = max(4096 // padded, 1)
     with torch.cuda.device_of(x):
-        kernels.layer_norm[(triton.cdiv(pixels, step),)](x, weight, bias, out, pixels, channels, eps, step, padded)
+        kernels.layer_norm[(triton.cdiv(pixels, step),)](
+            x, weight, bias, out, pixels, channels, eps, step, padded, enable_fp_fusion=True
+        )
     return out
 
 
