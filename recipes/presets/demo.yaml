@@ -34,7 +34,7 @@ memory_unet:
   lr: 3e-3
 
 # The first learns its degradation, and is then trained through FiRe. The settings under `solvers` serve a run with
-# objective=restoration, and are those that a search on BSDS500 images found for each small network.
+# objective=restoration, and are those that a search on BSDS500 images found for small networks of these kinds.
 restormer_gauss:
   data: [demo, generated]
   augment: {candidates: 3, colours: 0.5}
