@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fft import fft, ifft
+from torch.nn import functional
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -63,3 +65,25 @@ def solve_linear(
         return x
     residual.register_hook(solve)
     return x + (residual - residual.detach())
+
+
+def toeplitz_inverse(first: Tensor) -> Operator:
+    """Solves one Hermitian, positive definite Toeplitz system for each row of `first`, which is its first column.
+
+    Durbin's recursion finds the first column of the inverse, and Gohberg and Semencul's formula the rest. A dense
+    factorisation would need gigabytes for a large kernel, and SciPy's solver takes one system at a time.
+    """
+    length, column, error = first.shape[1], torch.ones_like(first[:, :1]), first[:, :1].real
+    for n in range(1, length):
+        reflection = -(first[:, 1 : n + 1].flip(1) * column).sum(1, keepdim=True) / error
+        column = functional.pad(column, (0, 1))
+        column, error = column + reflection * column.flip(1).conj(), error * (1 - reflection.abs().square())
+    size = 1 << (2 * length - 1).bit_length()
+    added, taken = fft(column, size), fft(functional.pad(column[:, 1:].flip(1).conj(), (1, 0)), size)
+
+    def solve(right: Tensor) -> Tensor:
+        spectrum = fft(right, size)
+        one, other = (each * fft(ifft(each.conj() * spectrum)[..., :length], size) for each in (added, taken))
+        return ifft(one - other)[..., :length] / error
+
+    return solve

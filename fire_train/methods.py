@@ -93,7 +93,7 @@ class Plan:
     def digest(self) -> str:
         """Of all that a result depends on, apart from the image, the seed and the code of a degradation."""
         priors = [
-            [p.restorer.digest, p.restorer.options.plain(), p.restorer.bf16, p.degradation.options.plain()]
+            [p.restorer.digest, p.restorer.options.plain(), p.restorer.precision, p.degradation.options.plain()]
             for p in self.priors
         ]
         degradations = [self.cell.degradation.options, *(prior.degradation.options for prior in self.priors)]

@@ -19,7 +19,6 @@ from fire_train.networks.planes import from_planes, to_planes
 from fire_train.networks.restorer import Memory, Restorer
 from fire_train.problem import InverseProblem, noise_in_rgb
 from fire_train.rng import Rng
-from fire_train.runtime.devices import uses_bf16
 
 
 class Prior(nn.Module):
@@ -57,13 +56,8 @@ class Prior(nn.Module):
         return degraded, restored.mean(1, keepdim=True) if x.shape[1] == 1 else restored
 
     def place(self, device: torch.device | str, precision: str = "auto") -> Self:
-        """Move to `device` and choose the network's precision: `auto`, `bf16` or `fp32`.
-
-        `auto` solves with imported networks in fp32: bf16 cost DnCNN up to 0.35 dB in FiRe.
-        """
-        proven = self.restorer.options.name != "imported" or self.training or precision != "auto"
-        capable = getattr(self.restorer.network, "supports_bf16", True)
-        self.restorer.bf16 = uses_bf16(precision, torch.device(device)) and proven and capable
+        """Move to `device` and choose the network's precision: `auto`, `bf16`, `int8` or `fp32`."""
+        self.restorer.choose_precision(precision, torch.device(device))
         return self.to(device)
 
     def narrowed(self, **keys: Any) -> "Prior":

@@ -205,7 +205,7 @@ class Study:
         count = f"{len(self.cases):,} image{'s' * (len(self.cases) != 1)}, {seeds}."
         problems = "; ".join(map(self._caption, self.problems))
         wraps = " Blurs wrap around the border." * any(hasattr(c.degradation.options, "boundary") for c in self.cells)
-        precisions = {"bf16" if prior.restorer.bf16 else "fp32" for m in self.methods for prior in m.members}
+        precisions = {prior.restorer.precision for m in self.methods for prior in m.members}
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
         grays = {cell.in_planes(case.gray) for cell in self.cells for case in self.cases}

@@ -20,7 +20,7 @@ class Block(nn.Module):
         self.first, self.second = TurningConv(width, 2 * width, 3), TurningConv(2 * width, width, 1)
 
     def forward(self, x: Tensor, kept: Kept) -> Tensor:
-        return self.second(self.first(x, kept).relu_(), kept).add_(x)
+        return self.second(self.first(x, kept, relu=True), kept, plus=x)
 
 
 class Level(nn.Module):
@@ -38,7 +38,7 @@ class Level(nn.Module):
         for block in self.encode:
             x = block(x, kept)
         if self.coarser:
-            x = self.up(self.coarser(self.down(x, kept), kept), kept).add_(x)
+            x = self.up(self.coarser(self.down(x, kept), kept), kept, plus=x)
             for block in self.decode:
                 x = block(x, kept)
         return x
@@ -66,7 +66,7 @@ class MemoryUNet(nn.Module):
         x = torch.cat([IMAGE_GAIN * (image - 0.5), CHANGE_GAIN * change, level.log().expand(-1, 1, height, width)], 1)
         x = self.head(pad_to_multiple(x, self.stride).contiguous(memory_format=torch.channels_last), memory)
         if "features" in memory:
-            x = x.add_(self.recall(memory["features"], memory))
+            x = self.recall(memory.pop("features"), memory, plus=x)
         memory["features"] = self.body(x, memory)
         correction = self.tail(memory["features"], memory)[..., :height, :width]
         memory["result"] = image + 2 * USUAL_LEVEL * level.sqrt() * correction

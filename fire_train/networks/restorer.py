@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fire_train.config.networks import (
     ImportedOptions,
@@ -19,19 +20,22 @@ from fire_train.config.networks import (
 )
 from fire_train.errors import FireTrainError
 from fire_train.images.tensors import as_rgb
+from fire_train.networks import onednn
 from fire_train.networks.imported import ZooNetwork, native_options, recognise
 from fire_train.networks.lama.network import LaMa
 from fire_train.networks.memory_unet import MemoryUNet
 from fire_train.networks.planes import from_planes, to_planes
 from fire_train.networks.restormer.network import Restormer
 from fire_train.networks.tiling import tiled
+from fire_train.networks.turning import Kept, TurningConv
 from fire_train.networks.unet import UNet
 from fire_train.physics import mask_of
 from fire_train.problem import InverseProblem
 from fire_train.registry import NETWORKS
+from fire_train.runtime.devices import uses_bf16
 from fire_train.weights.files import load_weights
 
-Memory = dict[int, dict[Any, Tensor]]
+Memory = dict[int, Kept]
 
 FREE_VALUES = 60_000_000  # a network may be this much larger than its weights before it is refused unbuilt
 
@@ -42,11 +46,26 @@ NETWORKS.register(MemoryUNetOptions)(lambda options: MemoryUNet(options.width, o
 
 
 class Restorer(nn.Module):
-    """Turns a measurement into an image. The network runs in bf16 when `bf16` is set; what comes out is fp32."""
+    """Turns a measurement into an image. Whatever the network's precision, what comes out is fp32."""
 
     def __init__(self, network: nn.Module, options: NetworkOptions) -> None:
         super().__init__()
-        self.network, self.options, self.bf16, self.calls = network, options, False, 0
+        self.network, self.options, self.precision, self.calls = network, options, "fp32", 0
+
+    def choose_precision(self, asked: str, device: torch.device) -> None:
+        """`auto` is bf16 where the device has it, or else int8. It is fp32 for a network that is not proven in those.
+
+        An imported network is not: bf16 cost DnCNN up to 0.35 dB in FiRe.
+        """
+        layers = [layer for layer in self.modules() if isinstance(layer, TurningConv)]
+        proven = self.options.name != "imported" or self.training or asked != "auto"
+        self.precision = "fp32"
+        if uses_bf16(asked, device) and proven and getattr(self.network, "supports_bf16", True):
+            self.precision = "bf16"
+        elif asked != "fp32" and layers and not self.training and device.type == "cpu" and onednn.is_available():
+            self.precision = "int8"
+        for layer in layers:
+            layer.precision = self.precision
 
     def forward(self, problem: InverseProblem, memory: Memory | None = None) -> Tensor:
         """`memory` is what a network that remembers keeps between the calls of one solve."""
@@ -64,7 +83,7 @@ class Restorer(nn.Module):
             shrunk = [each / 2 if channels == 2 and each.ndim == 1 else each for each in side]  # as the planes are
             image, side = to_planes(image), [each.repeat_interleave(channels, 0) for each in shrunk]
         self.calls += 1
-        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.bf16):
+        with torch.autocast(image.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
             result = tiled(self._remembering(memory), as_rgb(image), side, self.options.upscale).float()
         return result if channels == 3 else from_planes(result.mean(1, keepdim=True), channels)
 
@@ -108,6 +127,15 @@ def scratch_restorer(options: NetworkOptions, seed: int) -> Restorer:
     return Restorer(network, options)
 
 
+class _WithoutDraws(TorchFunctionMode):
+    """On the meta device a random draw does nothing, yet the first one imports SymPy, for a third of a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def loaded_restorer(options: NetworkOptions, tensors: Mapping[str, Tensor], source: str) -> Restorer:
     if isinstance(options, ImportedOptions):
         network = recognise(tensors)
@@ -116,7 +144,7 @@ def loaded_restorer(options: NetworkOptions, tensors: Mapping[str, Tensor], sour
                 f"{source} holds a {network.architecture} x{network.scale}, not the {options.architecture} described."
             )
         return Restorer(network, options)
-    with torch.device("meta"):
+    with torch.device("meta"), _WithoutDraws():
         needed = sum(tensor.numel() for tensor in NETWORKS.build(options).state_dict().values())
     found = sum(tensor.numel() for tensor in tensors.values())
     if needed > found + FREE_VALUES:

@@ -11,13 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-TURNS = 4
+from fire_train.networks import onednn
+from fire_train.networks.layout import working_dtype
 
-Kept = dict[Any, Tensor]  # holds each layer's whole filters, so that a solve makes them once
+TURNS = 4
+LEAST_INT8_WORK = 24 * 48 * 128**2  # inputs x outputs x pixels; for less, rounding the operands costs what it saves
+
+Kept = dict[Any, Any]  # holds each layer's whole filters, so that a solve makes them once
 
 
 class TurningConv(nn.Module):
     """`pixels` names the side, `in` or `out`, whose channels are plain ones. Size 2 halves or doubles the image."""
+
+    precision = "fp32"
 
     def __init__(self, inputs: int, outputs: int, size: int, pixels: str = "", enlarges: bool = False) -> None:
         super().__init__()
@@ -40,11 +46,27 @@ class TurningConv(nn.Module):
             )
         return whole.contiguous(memory_format=torch.channels_last)
 
-    def forward(self, x: Tensor, kept: Kept) -> Tensor:
+    def forward(self, x: Tensor, kept: Kept, relu: bool = False, plus: Tensor | None = None) -> Tensor:
+        """`plus` is added to the result."""
         if self.weight not in kept:
             with torch.enable_grad():  # a later call of this solve may need the gradients that this one does not
                 kept[self.weight] = self.filters()
                 kept[self.bias] = self.bias if self.pixels == "out" else self.bias.repeat_interleave(TURNS)
+        weight, bias = kept[self.weight], kept[self.bias]
         if self.enlarges:
-            return functional.conv_transpose2d(x, kept[self.weight], kept[self.bias], self.stride)
-        return functional.conv2d(x, kept[self.weight], kept[self.bias], self.stride, (self.weight.shape[2] - 1) // 2)
+            y = functional.conv_transpose2d(x, weight, bias, self.stride)
+        elif not self._is_fused(x, plus):
+            y = functional.conv2d(x, weight, bias, self.stride, (weight.shape[2] - 1) // 2)
+        elif self.precision == "int8" and relu and x[0].numel() * len(weight) >= LEAST_INT8_WORK:
+            if self not in kept:
+                kept[self] = onednn.Int8Layer(weight, bias)
+            return kept[self](x)
+        else:
+            return onednn.convolve(x, weight.to(working_dtype(x)), bias.to(working_dtype(x)), self.stride, relu, plus)
+        y = y if plus is None else y.add_(plus)
+        return y.relu_() if relu else y
+
+    def _is_fused(self, x: Tensor, plus: Tensor | None) -> bool:
+        """Never in fp32, which keeps to the operations that every tool of torch can trace and differentiate."""
+        traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, plus, self.weight))
+        return self.precision != "fp32" and x.is_cpu and not traced and onednn.is_available(working_dtype(x))

@@ -134,7 +134,7 @@ class PlaneRestorer:
 
     def _solved(self, measurement: Measurement, noise: float, light: Light | None, report: Report) -> np.ndarray:
         plan = self.method.plan(measurement.cell.with_keys(noise=noise), gray=measurement.pixels.shape[2] == 1)
-        steps = self.solver.tiles(measurement) * plan.iterations
+        steps = len(self.solver.tiles(measurement)) * plan.iterations
         self.calls += steps
         for prior in plan.priors:
             accelerate(prior.restorer.network, self.instrument.rng.keys.device, calls=self.calls, training=False)

@@ -11,15 +11,16 @@ from torch.nn import functional
 from fire_train.errors import FireTrainError
 from fire_train.images.tensors import to_batch
 from fire_train.methods import Plan
-from fire_train.networks.tiling import MARGIN, in_tiles
+from fire_train.networks.tiling import MARGIN, Tile, in_tiles, tiles_of
 from fire_train.physics import Convolution, Identity, Mask
 from fire_train.problem import InverseProblem, has_diverged
-from fire_train.restoring.borders import continued
+from fire_train.restoring.borders import STRIDE, continued
 from fire_train.restoring.measurements import Measurement
 from fire_train.restoring.photons import Light
 from fire_train.rng import Rng
 
 LEAST_OUTLIER = 0.02
+BLURRED_MARGIN = 32  # beyond half the kernel. A tile's continuation is so good that it needs no more.
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,21 @@ class Solver:
     tile: int
     wraps: bool
 
-    def tiles(self, measurement: Measurement) -> int:
-        height, width = measurement.pixels.shape[:2]
-        side = self._side(measurement)
-        return 1 if measurement.physics or height * width <= 2 * side**2 else -(-height // side) * -(-width // side)
-
-    def _side(self, measurement: Measurement) -> int:
-        return max(self.tile // (8 * measurement.factor), 1) * 8
+    def tiles(self, measurement: Measurement) -> list[Tile]:
+        """An image that has no more pixels than a tile with its margins is one tile."""
+        (height, width), factor, kernel = measurement.pixels.shape[:2], measurement.factor, measurement.kernel
+        margin = MARGIN if kernel is None else -(-(BLURRED_MARGIN + max(kernel.shape) // 2) // factor)
+        whole = measurement.physics or height * width * factor**2 <= (self.tile + 2 * BLURRED_MARGIN) ** 2
+        most = max(height, width) if whole else max(self.tile // (STRIDE * factor), 1) * STRIDE
+        return tiles_of((height, width), factor, most, margin, STRIDE)
 
     @torch.no_grad()
     def __call__(
         self, measurement: Measurement, plan: Plan, light: Light | None, advance: Callable[[], None]
     ) -> np.ndarray:
         """H x W x C. `light` is for photon noise, and `advance` is called as each iteration ends."""
-        device, factor, whole = self.rng.keys.device, measurement.factor, self.tiles(measurement) == 1
-        y, margin, kernels = to_batch([measurement.pixels], device), MARGIN, None
+        device, factor, tiles = self.rng.keys.device, measurement.factor, self.tiles(measurement)
+        y, kernels = to_batch([measurement.pixels], device), None
         marks = {
             name: to_batch([mark], device)
             for name in ("seen", "clipped")
@@ -54,7 +55,6 @@ class Solver:
             y = Mask(marks["seen"]).estimate(y)  # filled as a whole: a hole may cover a tile
         if measurement.kernel is not None:
             kernels = torch.from_numpy(measurement.kernel.astype(np.float32))[None].to(device)
-            margin = -(-(MARGIN + max(kernels.shape[1:]) // 2) // (8 * factor)) * 8
 
         def posed(part: Tensor, seen: Tensor | None = None, clipped: Tensor | None = None) -> InverseProblem:
             noise = plan.cell.noise
@@ -62,7 +62,7 @@ class Solver:
                 return InverseProblem(part * seen, measurement.physics or Mask(seen), noise, x0=part)
             if kernels is None:
                 return InverseProblem(part, measurement.physics or Identity(), noise)
-            if self.wraps and whole:
+            if self.wraps and len(tiles) == 1:
                 physics = Convolution(kernels, [factor * length for length in part.shape[-2:]], factor)
             else:
                 part, physics = continued(part, kernels, factor, noise)
@@ -82,8 +82,7 @@ class Solver:
                 )
             return light.image(result) if light else result
 
-        side = list(marks.values())
-        image = solve(y, *side) if whole else in_tiles(solve, y, side, factor, self._side(measurement), margin)
+        image = in_tiles(solve, y, list(marks.values()), factor, tiles)
         return image[0].permute(1, 2, 0).cpu().numpy()
 
 
@@ -114,8 +113,8 @@ def _weights(
     kept = torch.ones_like(y) if seen is None else 1 - extended(~seen).expand_as(y)
     if clipped is None or not clipped.any():
         return None if kept.all() else lambda expected: kept
-    near = cut = extended(clipped)
+    near = (cut := extended(clipped)).contiguous(memory_format=torch.channels_last)  # pooling is far quicker so
     for size in ((kernel[0] | 1, 1), (1, kernel[1] | 1)):
         near = functional.max_pool2d(near, size, 1, [side // 2 for side in size])
-    outlier = max(LEAST_OUTLIER, 4 * noise)
-    return lambda expected: kept * (1 - cut * (expected >= y)) / (1 + near * ((expected - y) / outlier).square())
+    near = near.contiguous() / max(LEAST_OUTLIER, 4 * noise) ** 2
+    return lambda expected: kept * (1 - cut * (expected >= y)) / (1 + near * (expected - y).square())

@@ -47,14 +47,14 @@ def start_gpu(device: torch.device) -> None:
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
     """`auto` takes bf16 only where there are instructions for it: emulated, it is slower than fp32."""
-    if precision not in ("auto", "bf16", "fp32"):
-        raise FireTrainError(f"precision is auto, bf16 or fp32, not {precision}.")
+    if precision not in ("auto", "bf16", "int8", "fp32"):
+        raise FireTrainError(f"precision is auto, bf16, int8 or fp32, not {precision}.")
     if device.type != "cuda":
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return precision == "bf16" or (precision == "auto" and native)
     if not (native := torch.cuda.get_device_capability(device) >= (8, 0)) and precision == "bf16":
         raise FireTrainError(f"The {torch.cuda.get_device_name(device)} has no bf16. Leave precision out, for fp32.")
-    return native and precision != "fp32"
+    return native and precision in ("auto", "bf16")
 
 
 def free_memory(device: torch.device, processes: int = 1) -> int:

@@ -73,8 +73,8 @@ class PriorTraining(LightningModule):
         return torch.cat([function(result, truth).expand(len(truth)) for result, truth in pairs]).sum()
 
     def configure_optimizers(self) -> list[Optimizer]:
-        network = self.trainee.restorer.network
-        self.own_optimizers = build_optimizers(network, self.config, self.trainee.restorer.bf16, self.unrolled)
+        network, bf16 = self.trainee.restorer.network, self.trainee.restorer.precision == "bf16"
+        self.own_optimizers = build_optimizers(network, self.config, bf16, self.unrolled)
         restore_state(network, self.own_optimizers, self.optimizer_state)
         self.average = WeightAverage(network, self.config.weight_average, self.optimizer_state)
         self.optimizer_state = {}

@@ -176,7 +176,7 @@ def _announce(module: PriorTraining, cluster: Cluster) -> None:
     trained, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
     name = config.network.title
     say(
-        f"Training {trained:,} of the {total:,} parameters of {name} in {'bf16' if restorer.bf16 else 'fp32'} on "
+        f"Training {trained:,} of the {total:,} parameters of {name} in {restorer.precision} on "
         f"{cluster.size} x {cluster.device.type}"
     )
     recomputing = ", recomputing activations" if getattr(restorer.network, "recompute", False) else ""

@@ -170,7 +170,7 @@ def test_a_continuation_keeps_the_measurement_and_fits_its_operator(height, widt
 
 
 def test_the_continuation_is_the_gaussian_conditional_mean(monkeypatch):
-    monkeypatch.setattr(borders, "ITERATIONS", 300)
+    monkeypatch.setattr(borders, "SWEEPS", 30)
     y, taps = batch(1, 6, 5)[:, :1], np.array([[0.5, 0.3, 0.2]])
     extended, _ = borders.continued(y, torch.tensor(taps, dtype=torch.float32)[None], 1, 0.02)
 
