@@ -10,6 +10,7 @@ from torch.nn import functional
 Operator = Callable[[Tensor], Tensor]
 
 TOLERANCE = 1e-4  # on the residual, as a share of the first one
+ROUNDING = 1e-6  # a smaller share of b is rounding, and a further step could only harm
 MOST_ITERATIONS = 100
 
 
@@ -18,9 +19,14 @@ def _unchanged(residual: Tensor) -> Tensor:
 
 
 def conjugate_gradients(
-    system: Operator, b: Tensor, x: Tensor, iterations: int, precondition: Operator = _unchanged, tolerance: float = 0
+    system: Operator,
+    b: Tensor,
+    iterations: int,
+    precondition: Operator = _unchanged,
+    tolerance: float = 0,
+    start: Tensor | None = None,
 ) -> Tensor:
-    """At most `iterations` steps from `x`. Without a `tolerance`, the host never waits for the device.
+    """At most `iterations` steps from `start` or zero. Without a `tolerance`, the host never waits for the device.
 
     Each image stops by itself. deepinv's stops with the whole batch, which would tie a result to its neighbours'.
     """
@@ -28,21 +34,20 @@ def conjugate_gradients(
     def dot(p: Tensor, q: Tensor) -> Tensor:
         return (p * q).sum((1, 2, 3), keepdim=True)
 
-    residual = b - system(x)
+    x, residual = (torch.zeros_like(b), b) if start is None else (start, b - system(start))
     direction = precondition(residual)
     size = dot(residual, direction)
-    # Below the first of these the residual is rounding, and a further step could only harm.
-    enough = torch.maximum(1e-12 * dot(b, precondition(b)), tolerance**2 * size)
+    enough = torch.maximum(ROUNDING**2 * (size if start is None else dot(b, precondition(b))), tolerance**2 * size)
     for _ in range(iterations):
         going = size > enough
         if tolerance and not going.any():
             break
         mapped = system(direction)
         length = going * size / torch.where(going, dot(direction, mapped), 1)
-        x, residual = x + length * direction, residual - length * mapped
+        x, residual = x.addcmul(length, direction), residual.addcmul(-length, mapped)
         steepest, last = precondition(residual), size
         size = dot(residual, steepest)
-        direction = steepest + size / torch.where(going, last, 1) * going * direction
+        direction = steepest.addcmul(size / torch.where(going, last, 1) * going, direction)
     return x
 
 
@@ -57,8 +62,7 @@ def solve_linear(
     @torch.no_grad()
     def solve(right: Tensor) -> Tensor:
         scale = right.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)  # a gradient's square could underflow
-        zero = torch.zeros_like(right)
-        return scale * conjugate_gradients(system, right / scale, zero, MOST_ITERATIONS, precondition, tolerance)
+        return scale * conjugate_gradients(system, right / scale, MOST_ITERATIONS, precondition, tolerance)
 
     x = solve(b)
     if not torch.is_grad_enabled() or not (residual := b - system(x)).requires_grad:

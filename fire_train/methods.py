@@ -25,7 +25,7 @@ from fire_train.rng import Rng
 from fire_train.runtime.files import digest_of
 from fire_train.solvers import Step
 
-OWN_KEYS = ("name", "gamma", "degradation", "output")  # the solver's function is not given these as they are
+OWN_KEYS = ("name", "gamma", "degradation")  # the solver's function is not given these as they are
 
 
 def run_solver(settings: Sequence[Any], problem: InverseProblem, priors: Sequence[Prior], rng: Rng) -> Iterator[Step]:

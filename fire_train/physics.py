@@ -18,6 +18,8 @@ from fire_train.linear import TOLERANCE, solve_linear
 PSEUDO_INVERSE_LAM = 1e6
 WEIGHTED_TOLERANCE = 1e-2  # the weights are estimates themselves
 
+Weights = Tensor | Callable[[Tensor], Tensor] | None  # a function takes the expected measurement
+
 
 class Physics:
     """A linear operator. A subclass gives `A` and `A_adjoint`, and `prox_l2` if that has a closed form."""
@@ -48,8 +50,10 @@ class Physics:
         return self.A_adjoint(y)
 
 
-def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Tensor | None = None) -> Tensor:
+def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Weights = None) -> Tensor:
     """`prox_l2` by conjugate gradients, for any linear physics. `weights` multiply the squared errors."""
+    expected = physics.A(z)
+    weights = weights(expected.detach()) if callable(weights) else weights
     spectral = isinstance(physics, Convolution) and physics.factor == 1
     operator = OnSpectra(physics) if spectral else physics
 
@@ -58,7 +62,7 @@ def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, we
 
     tolerance = getattr(physics, "tolerance", TOLERANCE) if weights is None else WEIGHTED_TOLERANCE
     closed = {"precondition": partial(operator.damped, gamma=gamma)} if isinstance(physics, Convolution) else {}
-    step = solve_linear(lambda x: x + pulled(operator.A(x)), pulled(y - physics.A(z)), tolerance=tolerance, **closed)
+    step = solve_linear(lambda x: x + pulled(operator.A(x)), pulled(y - expected), tolerance=tolerance, **closed)
     return z + (operator.image(step) if spectral else step)
 
 

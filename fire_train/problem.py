@@ -1,14 +1,13 @@
 """A measurement with the operator that made it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fire_train.physics import Mask, Physics, is_a, iterative_prox, mask_of
+from fire_train.physics import Mask, Physics, Weights, is_a, iterative_prox, mask_of
 
 INVERSE_SPREAD = 0.1  # how far `inverse` expects the image to lie from `start`. Trained bundles depend on it.
 LEAST_NOISE = 0.002
@@ -38,13 +37,12 @@ class InverseProblem:
     physics: Any
     sigma: Tensor | float = 0.0
     x0: Tensor | None = None
-    weights: Tensor | Callable[[Tensor], Tensor] | None = None
+    weights: Weights = None
 
     def prox(self, u: Tensor, lam: Tensor | float) -> Tensor:
         """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2, weighted if there are weights."""
         if self.weights is not None:
-            weights = self.weights(self.physics.A(u.detach())) if callable(self.weights) else self.weights
-            return iterative_prox(self.physics, u, self.y, lam, weights)
+            return iterative_prox(self.physics, u, self.y, lam, self.weights)
         if self.physics.prox_l2.__qualname__ == "LinearPhysics.prox_l2":  # deepinv's own would tie a batch together
             return iterative_prox(self.physics, u, self.y, lam)
         return self.physics.prox_l2(u, self.y, lam)

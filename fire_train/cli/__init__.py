@@ -3,10 +3,11 @@
 import io
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from fire_train.errors import FireTrainError, Interrupted, nearest
-from fire_train.runtime.cores import make_room_for_neighbours
+from fire_train.runtime.cores import making_room_for_neighbours
 from fire_train.runtime.failures import leave_job
 from fire_train.runtime.process import is_out_of_memory, prepare_process
 
@@ -101,11 +102,12 @@ def _dispatch(words: list[str]) -> None:
             f"There is no verb {verb}. Did you mean {nearest(verb, VERBS)}? To train, write recipe=NAME."
         )
 
-    if verb in COMPUTING_VERBS and not flags and "torch" not in sys.modules:
-        # A resumed run must add up in the same order, and Lightning shares the threads among devices=N itself.
-        make_room_for_neighbours(verb != "train" and not any(word.startswith("devices=") for word in rest))
-
-    from fire_train.registry import load_plugin
+    computes = verb in COMPUTING_VERBS and not flags and "torch" not in sys.modules
+    # A resumed run must add up in the same order, and Lightning shares the threads among devices=N itself.
+    fewer_threads = verb != "train" and not any(word.startswith("devices=") for word in rest)
+    with making_room_for_neighbours(fewer_threads) if computes else nullcontext():
+        from fire_train.cli import verbs as actions
+        from fire_train.registry import load_plugin
 
     for plugin in plugins:
         load_plugin(Path(plugin).expanduser())
@@ -113,6 +115,4 @@ def _dispatch(words: list[str]) -> None:
         from fire_train.cli.help import verb_help
 
         return print(verb_help(verb, *VERBS[verb]))
-    from fire_train.cli import verbs as actions
-
     return getattr(actions, f"run_{verb}")(rest, "--dry-run" in flags)

@@ -1,15 +1,19 @@
 """A small U-Net for use inside a solver: at each call it also sees what it made of the image at the last one."""
 
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from fire_train.networks.layout import pad_to_multiple
+from fire_train.networks.tiling import spans_of
 from fire_train.networks.turning import Kept, TurningConv
 
 USUAL_LEVEL, LEAST_LEVEL = 0.05, 0.002
 IMAGE_GAIN, CHANGE_GAIN = 4.0, 10.0  # they bring the inputs to about the size of 1
+BAND_VALUES, LEAST_BAND_ROWS = 1 << 21, 16  # a band of rows stays in the cache from one layer to the next
+LEAST_BANDED_WORK = (24 * 128) ** 2  # squared channels times pixels; with less, a whole batch at once is quicker
 
 
 class Block(nn.Module):
@@ -20,7 +24,18 @@ class Block(nn.Module):
         self.first, self.second = TurningConv(width, 2 * width, 3), TurningConv(2 * width, width, 1)
 
     def forward(self, x: Tensor, kept: Kept) -> Tensor:
-        return self.second(self.first(x, kept, relu=True), kept, plus=x)
+        """It may write its result into `x`. Each image of a batch gets what it would get alone."""
+        _, channels, height, width = x.shape
+        if not self.first.is_fused(x, self.second.weight) or channels**2 * height * width < LEAST_BANDED_WORK:
+            return self.second(self.first(x, kept, relu=True), kept, plus=x)
+        rows = max(BAND_VALUES // (channels * width), LEAST_BAND_ROWS)
+        first, bands = self.first.rectified(kept), spans_of(height, 1, rows, margin=1, stride=1)
+        for image in x.split(1):
+            hidden = (first(image[:, :, band.read])[:, :, band.kept] for band in bands)
+            # A band is written only after the next one has read its last row.
+            for band, (own, _) in zip(bands, pairwise(chain(hidden, [image])), strict=True):
+                image[:, :, band.into] += self.second(own, kept)
+        return x
 
 
 class Level(nn.Module):

@@ -6,9 +6,10 @@ These are the operations that `torch.compile` would emit, without its half minut
 import torch
 from torch import Tensor
 
+from fire_train.networks.layout import to_nchw, to_nhwc, working_dtype
+
 LARGEST_WEIGHT = 63  # without VNNI instructions, two products of a larger one could overflow 16 bits
 ZERO = 128  # the byte that stands for an activation of 0
-VALUES_IN_CACHE = 1 << 20
 
 
 def is_available(dtype: torch.dtype = torch.float32) -> bool:
@@ -17,38 +18,38 @@ def is_available(dtype: torch.dtype = torch.float32) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int, relu: bool, plus: Tensor | None) -> Tensor:
-    """In the type of `weight`, and in one pass over the memory."""
-    x, convolution = x.to(weight.dtype), torch.ops.mkldnn._convolution_pointwise
+    """In one pass over the memory. Autocast does not know this operation, so its operands are cast here."""
+    x, weight, bias = (each.to(working_dtype(x)) for each in (x, weight, bias))
+    convolution = torch.ops.mkldnn._convolution_pointwise
     layer = weight, bias, [(weight.shape[2] - 1) // 2] * 2, [stride] * 2, [1, 1], 1
     if plus is None:
         return convolution(x, *layer, "relu" if relu else "none", [], "")
-    return convolution.binary(x, plus, *layer, "add", None, "relu" if relu else None, [], None)
+    return convolution.binary(x, plus.to(x.dtype), *layer, "add", None, "relu" if relu else None, [], None)
 
 
 class Int8Layer:
-    """A 3 x 3 convolution and its ReLU. Each image is rounded by its own range, so that none depends on its batch."""
+    """A 3 x 3 convolution and its ReLU. It takes one image, and rounds it by its own range."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        self.steps = weight.abs().amax((1, 2, 3)).clamp_min(1e-30) / (LARGEST_WEIGHT - 1)
+        self.steps = weight.abs().amax((1, 2, 3)).clamp_min(1e-30) / LARGEST_WEIGHT
         whole = rounded_keeping_sums(weight.flatten(2) / self.steps[:, None, None]).view(weight.shape)
         self.bias, self.zeros, self.geometry = bias, torch.zeros(len(weight), dtype=torch.long), (*[[1, 1]] * 3, 1)
         self.packed = torch.ops.onednn.qconv_prepack(whole.to(torch.int8), self.steps, 1, ZERO, *self.geometry, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
-            return torch.cat([self(image) for image in x.split(1)])
-        values = x.permute(0, 2, 3, 1).contiguous()
+        values = to_nhwc(x)
         lowest, highest = map(float, values.aminmax())
-        step, rounded = max(-lowest, highest, 1e-30) / (ZERO - 1), torch.empty_like(values, dtype=torch.uint8)
-        for part, into in zip(*(each.view(-1).split(VALUES_IN_CACHE) for each in (values, rounded)), strict=True):
-            into.copy_(torch.add(ZERO + 0.5, part, alpha=1 / step))
-        operands = rounded.permute(0, 3, 1, 2), step, ZERO, self.packed, self.steps, self.zeros, self.bias
+        step = max(-lowest, highest, 1e-30) / (ZERO - 1)
+        rounded = torch.add(ZERO + 0.5, values, alpha=1 / step).to(torch.uint8)
+        operands = to_nchw(rounded), step, ZERO, self.packed, self.steps, self.zeros, self.bias
         return torch.ops.onednn.qconv_pointwise(*operands, *self.geometry, 1, 0, torch.float32, "relu", [], "")
 
 
 def rounded_keeping_sums(taps: Tensor) -> Tensor:
-    """Whole numbers whose sums along the last axis are the rounded sums of `taps`.
+    """The nearest whole numbers whose sums along the last axis are the rounded sums of `taps`.
 
     Neighbouring pixels are alike, so a filter's sum matters most. Rounding each tap alone cost up to 0.1 dB.
     """
-    return taps.cumsum(-1).round().diff(prepend=torch.zeros_like(taps[..., :1]))
+    down = taps.floor()
+    ranks = (down - taps).argsort(-1).argsort(-1)
+    return down + (ranks < (taps - down).sum(-1, keepdim=True).round())

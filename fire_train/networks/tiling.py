@@ -31,7 +31,7 @@ def tiled(network: Callable[..., Tensor], image: Tensor, side: Sequence[Tensor],
 
 def tiles_of(size: Sequence[int], scale: int, most: int, margin: int, stride: int) -> list[Tile]:
     """The fewest tiles that are at most `most` pixels apart, all of about one size, at multiples of `stride`."""
-    rows, columns = (_spans(length, scale, most, margin, stride) for length in size)
+    rows, columns = (spans_of(length, scale, most, margin, stride) for length in size)
     return list(product(rows, columns))
 
 
@@ -46,7 +46,7 @@ def in_tiles(
     return result
 
 
-def _spans(length: int, scale: int, most: int, margin: int, stride: int) -> list[Span]:
+def spans_of(length: int, scale: int, most: int, margin: int, stride: int) -> list[Span]:
     inner = max(length - 2 * margin, 1)  # at the image's own edges nothing is thrown away
     apart = stride * math.ceil(inner / math.ceil(inner / most) / stride)
     spans = []

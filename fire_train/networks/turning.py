@@ -5,6 +5,8 @@ a quarter of the weights, and what is learned from one edge holds for the edge i
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ from fire_train.networks import onednn
 from fire_train.networks.layout import working_dtype
 
 TURNS = 4
-LEAST_INT8_WORK = 24 * 48 * 128**2  # inputs x outputs x pixels; for less, rounding the operands costs what it saves
 
 Kept = dict[Any, Any]  # holds each layer's whole filters, so that a solve makes them once
 
@@ -46,27 +47,35 @@ class TurningConv(nn.Module):
             )
         return whole.contiguous(memory_format=torch.channels_last)
 
-    def forward(self, x: Tensor, kept: Kept, relu: bool = False, plus: Tensor | None = None) -> Tensor:
-        """`plus` is added to the result."""
+    def whole(self, kept: Kept) -> tuple[Tensor, Tensor]:
+        """The filters and biases of all turns."""
         if self.weight not in kept:
             with torch.enable_grad():  # a later call of this solve may need the gradients that this one does not
-                kept[self.weight] = self.filters()
-                kept[self.bias] = self.bias if self.pixels == "out" else self.bias.repeat_interleave(TURNS)
-        weight, bias = kept[self.weight], kept[self.bias]
+                bias = self.bias if self.pixels == "out" else self.bias.repeat_interleave(TURNS)
+                kept[self.weight] = self.filters(), bias
+        return kept[self.weight]
+
+    def forward(self, x: Tensor, kept: Kept, relu: bool = False, plus: Tensor | None = None) -> Tensor:
+        """`plus` is added to the result, before any ReLU."""
+        weight, bias = self.whole(kept)
         if self.enlarges:
             y = functional.conv_transpose2d(x, weight, bias, self.stride)
-        elif not self._is_fused(x, plus):
-            y = functional.conv2d(x, weight, bias, self.stride, (weight.shape[2] - 1) // 2)
-        elif self.precision == "int8" and relu and x[0].numel() * len(weight) >= LEAST_INT8_WORK:
-            if self not in kept:
-                kept[self] = onednn.Int8Layer(weight, bias)
-            return kept[self](x)
+        elif self.is_fused(x, plus):
+            return onednn.convolve(x, weight, bias, self.stride, relu, plus)
         else:
-            return onednn.convolve(x, weight.to(working_dtype(x)), bias.to(working_dtype(x)), self.stride, relu, plus)
+            y = functional.conv2d(x, weight, bias, self.stride, (weight.shape[2] - 1) // 2)
         y = y if plus is None else y.add_(plus)
         return y.relu_() if relu else y
 
-    def _is_fused(self, x: Tensor, plus: Tensor | None) -> bool:
+    def rectified(self, kept: Kept) -> Callable[[Tensor], Tensor]:
+        """The layer and a ReLU at their quickest, for one large image that needs no gradient."""
+        if self.precision != "int8":
+            return partial(self, kept=kept, relu=True)
+        if self not in kept:
+            kept[self] = onednn.Int8Layer(*self.whole(kept))
+        return kept[self]
+
+    def is_fused(self, x: Tensor, *others: Tensor | None) -> bool:
         """Never in fp32, which keeps to the operations that every tool of torch can trace and differentiate."""
-        traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, plus, self.weight))
+        traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, self.weight, *others))
         return self.precision != "fp32" and x.is_cpu and not traced and onednn.is_available(working_dtype(x))

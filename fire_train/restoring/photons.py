@@ -85,6 +85,6 @@ class _OfRoots(Physics):
             expected = linear.A(root.square() - black**2)
             weights = gamma * self.weights(expected) / self.light.root(expected).square()
             pull = z + black - root + root * linear.A_adjoint(weights * (y - expected)) / 2
-            step = conjugate_gradients(partial(system, root, weights), pull, 0 * z, ITERATIONS, plain, TOLERANCE)
+            step = conjugate_gradients(partial(system, root, weights), pull, ITERATIONS, plain, TOLERANCE)
             root = (root + step).clamp(root / 2, 2 * root).clamp_min(black / 2)
         return root - black

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,7 +21,6 @@ from fire_train.restoring.photons import Light
 from fire_train.rng import Rng
 
 LEAST_OUTLIER = 0.02
-BLURRED_MARGIN = 32  # beyond half the kernel. A tile's continuation is so good that it needs no more.
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Solver:
     wraps: bool
 
     def tiles(self, measurement: Measurement) -> list[Tile]:
-        """An image that has no more pixels than a tile with its margins is one tile."""
+        """Half the margin would save 8% of the time, but a motion blur then rings at the seams."""
         (height, width), factor, kernel = measurement.pixels.shape[:2], measurement.factor, measurement.kernel
-        margin = MARGIN if kernel is None else -(-(BLURRED_MARGIN + max(kernel.shape) // 2) // factor)
-        whole = measurement.physics or height * width * factor**2 <= (self.tile + 2 * BLURRED_MARGIN) ** 2
+        margin = MARGIN if kernel is None else -(-(MARGIN + max(kernel.shape) // 2) // factor)
+        whole = measurement.physics or height * width * factor**2 <= (self.tile + MARGIN) ** 2
         most = max(height, width) if whole else max(self.tile // (STRIDE * factor), 1) * STRIDE
         return tiles_of((height, width), factor, most, margin, STRIDE)
 
@@ -113,8 +113,8 @@ def _weights(
     kept = torch.ones_like(y) if seen is None else 1 - extended(~seen).expand_as(y)
     if clipped is None or not clipped.any():
         return None if kept.all() else lambda expected: kept
-    near = (cut := extended(clipped)).contiguous(memory_format=torch.channels_last)  # pooling is far quicker so
-    for size in ((kernel[0] | 1, 1), (1, kernel[1] | 1)):
-        near = functional.max_pool2d(near, size, 1, [side // 2 for side in size])
-    near = near.contiguous() / max(LEAST_OUTLIER, 4 * noise) ** 2
+    cut = extended(clipped)
+    window = np.ones((kernel[0] | 1, kernel[1] | 1), np.uint8)
+    near = torch.from_numpy(np.stack([cv2.dilate(plane, window) for plane in cut[0].byte().cpu().numpy()])).to(y)
+    near /= max(LEAST_OUTLIER, 4 * noise) ** 2
     return lambda expected: kept * (1 - cut * (expected >= y)) / (1 + near * (expected - y).square())

@@ -77,5 +77,5 @@ def drp(
             def system(v: Tensor, drawn: InverseProblem = drawn, factor: int = factor, weight: Any = weight) -> Tensor:
                 return physics.A_adjoint(physics.A(v)) + weight * normal(drawn, factor, v)
 
-            x = conjugate_gradients(system, measured + weight * normal(drawn, factor, z), z, cg_iterations)
+            x = conjugate_gradients(system, measured + weight * normal(drawn, factor, z), cg_iterations, start=z)
             yield Step(x, z)

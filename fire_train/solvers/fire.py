@@ -105,6 +105,7 @@ def fire_hqs(
     iterations: int,
     average: bool = False,
     shift: bool = False,
+    output: Literal["x", "u"] = "x",
     rng: Rng | Generator | None = None,
     x0: Tensor | None = None,
 ) -> Iterator[Step]:
@@ -112,6 +113,7 @@ def fire_hqs(
 
     `lam` and each gamma are a number or a schedule. Gradients flow to them, and to any weights that ask for one.
     `average` and `shift` are the two ways in which the authors' published loop differs from Algorithm 1.
+    With `output="u"` the last data step is left out, since nothing would use it.
     """
     from fire_train.rng import Rng
 
@@ -127,7 +129,7 @@ def fire_hqs(
         for n, (term, gamma) in enumerate(zip(terms, weights, strict=True)):
             if not isinstance(gamma[k], int | float) or gamma[k]:
                 u = u - gamma[k] * (x - _shifted(term[k], x, rng.split(k, n), offset))  # lines 5, 6 and 8
-        x = problem.prox(u, lams[k])  # line 9
+        x = u if output == "u" and k == iterations - 1 else problem.prox(u, lams[k])  # line 9
         if average and k >= first_averaged:
             x = mean = mean.lerp(x, 1 / (k - first_averaged + 1))
         yield Step(x, u)
