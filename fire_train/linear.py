@@ -9,8 +9,8 @@ from torch.nn import functional
 
 Operator = Callable[[Tensor], Tensor]
 
-TOLERANCE = 1e-4  # on the residual, as a share of the first one
-ROUNDING = 1e-6  # a smaller share of b is rounding, and a further step could only harm
+TOLERANCE = 1e-4  # on the residual, as a share of b
+ROUNDING = 1e-6  # a smaller share is rounding, and a further step could only harm
 MOST_ITERATIONS = 100
 
 
@@ -37,7 +37,7 @@ def conjugate_gradients(
     x, residual = (torch.zeros_like(b), b) if start is None else (start, b - system(start))
     direction = precondition(residual)
     size = dot(residual, direction)
-    enough = torch.maximum(ROUNDING**2 * (size if start is None else dot(b, precondition(b))), tolerance**2 * size)
+    enough = max(tolerance, ROUNDING) ** 2 * (size if start is None else dot(b, precondition(b)))
     for _ in range(iterations):
         going = size > enough
         if tolerance and not going.any():
@@ -52,7 +52,11 @@ def conjugate_gradients(
 
 
 def solve_linear(
-    system: Operator, b: Tensor, precondition: Operator = _unchanged, tolerance: float = TOLERANCE
+    system: Operator,
+    b: Tensor,
+    precondition: Operator = _unchanged,
+    tolerance: float = TOLERANCE,
+    guess: Tensor | None = None,
 ) -> Tensor:
     """The x with system(x) = b, for a symmetric, positive definite system.
 
@@ -60,11 +64,13 @@ def solve_linear(
     """
 
     @torch.no_grad()
-    def solve(right: Tensor) -> Tensor:
-        scale = right.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)  # a gradient's square could underflow
-        return scale * conjugate_gradients(system, right / scale, MOST_ITERATIONS, precondition, tolerance)
+    def solve(right: Tensor, near: Tensor | None = None) -> Tensor:
+        sizes = right.abs() if near is None else torch.maximum(right.abs(), near.abs())
+        scale = sizes.amax((1, 2, 3), keepdim=True).clamp_min(1e-30)  # a gradient's square could underflow
+        start = None if near is None else near / scale
+        return scale * conjugate_gradients(system, right / scale, MOST_ITERATIONS, precondition, tolerance, start)
 
-    x = solve(b)
+    x = solve(b, guess)
     if not torch.is_grad_enabled() or not (residual := b - system(x)).requires_grad:
         return x
     residual.register_hook(solve)

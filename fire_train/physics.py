@@ -50,8 +50,13 @@ class Physics:
         return self.A_adjoint(y)
 
 
-def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Weights = None) -> Tensor:
-    """`prox_l2` by conjugate gradients, for any linear physics. `weights` multiply the squared errors."""
+def iterative_prox(
+    physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, weights: Weights = None, guess: Tensor | None = None
+) -> Tensor:
+    """`prox_l2` by conjugate gradients, for any linear physics. `weights` multiply the squared errors.
+
+    A good `guess` at the change from `z` saves iterations.
+    """
     expected = physics.A(z)
     weights = weights(expected.detach()) if callable(weights) else weights
     spectral = isinstance(physics, Convolution) and physics.factor == 1
@@ -62,7 +67,9 @@ def iterative_prox(physics: Any, z: Tensor, y: Tensor, gamma: Tensor | float, we
 
     tolerance = getattr(physics, "tolerance", TOLERANCE) if weights is None else WEIGHTED_TOLERANCE
     closed = {"precondition": partial(operator.damped, gamma=gamma)} if isinstance(physics, Convolution) else {}
-    step = solve_linear(lambda x: x + pulled(operator.A(x)), pulled(y - expected), tolerance=tolerance, **closed)
+    guess = operator.coefficients(guess) if spectral and guess is not None else guess
+    b = pulled(y - expected)
+    step = solve_linear(lambda x: x + pulled(operator.A(x)), b, tolerance=tolerance, guess=guess, **closed)
     return z + (operator.image(step) if spectral else step)
 
 
@@ -187,11 +194,17 @@ class OnSpectra(Physics):
     def image(self, coefficients: Tensor) -> Tensor:
         return self._image(coefficients, self.copies.rsqrt())
 
+    def _coefficients(self, image: Tensor, factors: Tensor) -> Tensor:
+        return torch.view_as_real(rfft2(image, norm="ortho") * factors).flatten(-2)
+
+    def coefficients(self, image: Tensor) -> Tensor:
+        return self._coefficients(image, self.copies.sqrt())
+
     def A(self, x: Tensor) -> Tensor:
         return self._image(x, self.there)
 
     def A_adjoint(self, y: Tensor) -> Tensor:
-        return torch.view_as_real(rfft2(y, norm="ortho") * self.back).flatten(-2)
+        return self._coefficients(y, self.back)
 
     def damped(self, z: Tensor, gamma: Tensor | float) -> Tensor:
         return z / (1 + gamma * self.gram)

@@ -39,12 +39,15 @@ class InverseProblem:
     x0: Tensor | None = None
     weights: Weights = None
 
-    def prox(self, u: Tensor, lam: Tensor | float) -> Tensor:
-        """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2, weighted if there are weights."""
-        if self.weights is not None:
-            return iterative_prox(self.physics, u, self.y, lam, self.weights)
-        if self.physics.prox_l2.__qualname__ == "LinearPhysics.prox_l2":  # deepinv's own would tie a batch together
-            return iterative_prox(self.physics, u, self.y, lam)
+    def prox(self, u: Tensor, lam: Tensor | float, guess: Tensor | None = None) -> Tensor:
+        """The proximal step of lam f, where f(x) = |Ax - y|^2 / 2, weighted if there are weights.
+
+        A `guess` at the change from `u` helps where there is no closed form.
+        """
+        # deepinv's own iterations would tie a batch together.
+        iterative = self.physics.prox_l2.__qualname__ in ("Physics.prox_l2", "LinearPhysics.prox_l2")
+        if iterative or self.weights is not None:
+            return iterative_prox(self.physics, u, self.y, lam, self.weights, guess)
         return self.physics.prox_l2(u, self.y, lam)
 
     def start(self) -> Tensor:

@@ -39,6 +39,7 @@ def tv(
     from torch.nn.functional import pad
 
     x = ahead = problem.start()
+    change = None
     down, across = (x.new_zeros(x.shape) for _ in range(2))
     for _ in range(iterations):
         down = down + pad(ahead.diff(dim=2), (0, 0, 0, 1)) / (8 * step)
@@ -46,6 +47,6 @@ def tv(
         shrink = (down.square() + across.square()).sum(1, keepdim=True).clamp_min(1).rsqrt()
         down, across = down * shrink, across * shrink
         u = x + step * (pad(down, (0, 0, 1, 0)).diff(dim=2) + pad(across, (1, 0)).diff(dim=3))
-        last, x = x, problem.prox(u, step / weight)
-        ahead = 2 * x - last
+        last, x = x, problem.prox(u, step / weight, guess=change)
+        ahead, change = 2 * x - last, (x - u).detach()
         yield Step(x, u)

@@ -37,25 +37,27 @@ def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
             basis = torch.eye(gradient.shape[axis], device=gradient.device)
             state |= {f"basis{axis}": basis, f"covariance{axis}": torch.zeros_like(basis)}
 
-    def turned(x: Tensor, back: bool = False) -> Tensor:
-        for axis in axes:
-            x = _along(x, state[f"basis{axis}"].T if back else state[f"basis{axis}"], axis)
-        return x
-
+    bases = [state.get(f"basis{axis}") for axis in range(gradient.ndim)]
     step = int(state["step"].add_(1))
     mean = state["mean"].lerp_(gradient, 1 - MOMENTUM) / (1 - MOMENTUM**step)
-    square = state["square"].lerp_(turned(gradient).square(), 1 - MEMORY) / (1 - MEMORY**step)
-    direction = turned(turned(mean) / (square.sqrt() + 1e-12), back=True)
+    square = state["square"].lerp_(_turned(gradient, bases).square(), 1 - MEMORY) / (1 - MEMORY**step)
+    back = [None if basis is None else basis.T for basis in bases]
+    direction = _turned(_turned(mean, bases) / (square.sqrt() + 1e-12), back)
     for axis in axes:
         rows = gradient.movedim(axis, 0).flatten(1)
         covariance = state[f"covariance{axis}"].lerp_(rows @ rows.T, 1 - MEMORY)
         if step % STEPS_BETWEEN_BASES == 0 or step < 4:
             scaled = covariance.double() / covariance.trace().clamp_min(1e-30)
             basis = torch.linalg.eigh(scaled).eigenvectors.float().contiguous()
-            state["square"] = _along(state["square"], (state[f"basis{axis}"].T @ basis).square(), axis).contiguous()
+            change = (state[f"basis{axis}"].T @ basis).square()
+            state["square"] = _turned(state["square"], [change if each == axis else None for each in range(3)])
             state[f"basis{axis}"] = basis
-    return direction.contiguous()
+    return direction
 
 
-def _along(x: Tensor, matrix: Tensor, axis: int) -> Tensor:
-    return (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+def _turned(x: Tensor, matrices: list[Tensor | None]) -> Tensor:
+    """Each axis through its matrix, if it has one. A product moves the first axis to the end, and copies nothing."""
+    for matrix in matrices:
+        rows = x.reshape(len(x), -1).T
+        x = (rows if matrix is None else rows @ matrix).reshape(*x.shape[1:], -1)
+    return x.contiguous()

@@ -22,3 +22,9 @@ def test_tiles_equal_the_whole_for_a_network_that_sees_no_further_than_the_margi
         result = tiling.tiled(network, image, [mask, torch.tensor([2.0])], scale)
     assert max(seen) <= 24
     torch.testing.assert_close(result, network(image, mask, 2.0))
+
+
+def test_tiles_are_few_and_of_one_size():
+    tiles = tiling.tiles_of((3000, 2100), 1, 1024, 64, 8)
+    assert len(tiles) == 3 * 2
+    assert {len(range(3000)[rows.read]) for rows, _ in tiles} == {1088, 1080}
