@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
 
 from fire_train.networks import onednn
@@ -76,6 +77,10 @@ class TurningConv(nn.Module):
         return kept[self]
 
     def is_fused(self, x: Tensor, *others: Tensor | None) -> bool:
-        """Never in fp32, which keeps to the operations that every tool of torch can trace and differentiate."""
-        traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, self.weight, *others))
-        return self.precision != "fp32" and x.is_cpu and not traced and onednn.is_available(working_dtype(x))
+        """Never in fp32, nor where torch differentiates or records the operations."""
+        if self.precision == "fp32" or not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        operands = [each for each in (x, self.weight, *others) if each is not None]
+        backward = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        forward = any(unpack_dual(each).tangent is not None for each in operands)
+        return not (backward or forward) and onednn.is_available(working_dtype(x))

@@ -85,6 +85,13 @@ def test_gradients_pass_through_the_exact_network():
     assert_close(*gradients, atol=0, rtol=0)
 
 
+def test_forward_derivatives_and_traces_are_of_the_exact_network():
+    x, exact, quick = noisy(1, 128), shipped("fp32").as_denoiser(), shipped("int8").as_denoiser()
+    assert_close(*(torch.func.jvp(lambda x, d=d: d(x, 0.03), (x,), (x.flip(2),)) for d in (exact, quick)))
+    traced = torch.export.export(quick.restorer.network, (x, torch.ones(1))).module()
+    assert_close(traced(3 * x, torch.ones(1)), exact.restorer.network(3 * x, torch.ones(1)))
+
+
 def test_a_value_that_is_not_finite_stays_visible():
     x = noisy(1, 128)
     x[0, 0, 5, 5] = torch.nan

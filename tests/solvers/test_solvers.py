@@ -93,6 +93,12 @@ def test_a_schedule_gives_each_iteration_its_own_values_and_a_constant_one_is_al
     assert_close(last(fire_hqs(PROBLEM, [scheduled], lam=[5] * 3, gammas=[[0.5] * 3], iterations=3, rng=RNG)), constant)
 
 
+def test_the_last_data_step_is_left_out_when_the_result_comes_before_it():
+    keys = {"lam": 5, "gammas": [0.5], "iterations": 3, "rng": RNG}
+    whole, short = (last(fire_hqs(PROBLEM, [tiny_prior()], **keys, output=output)) for output in "xu")
+    assert torch.equal(short.u, whole.u) and torch.equal(short.x, short.u) and not torch.equal(whole.x, whole.u)
+
+
 def test_a_schedule_sets_the_degradations_strength_and_noise_and_the_level_told():
     x, prior = batch(), tiny_prior(sigma=2, noise=0.1)
     terms = prior.narrowed(schedule={"strength": [0.25, 1], "noise": [0.04, 0], "level": [0.2, 0.3]}).through(

@@ -31,6 +31,8 @@ def test_a_round_trip_is_identical_and_needs_no_lightning(tmp_path):
     script = f"""
 import sys, torch, fire_train
 torch.set_num_threads({torch.get_num_threads()})
+fire_train.load_bundle("unet_general")
+assert "sympy" not in sys.modules
 pair = torch.load("pair.pt")
 assert torch.equal(fire_train.load_bundle("a.safetensors")(pair["x"], fire_train.Rng.of(5, range(4))), pair["out"])
 assert not {{"pytorch_lightning", "lightning", "lightning_fabric", "wandb"}} & set(sys.modules)
