@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -19,12 +20,14 @@ import torch
 from deepinv.physics.functional import gaussian_blur
 
 import fire_train
+from fire_train.networks.restorer import Memory
+from fire_train.physics import Identity
 from fire_train.runtime.devices import uses_bf16
 from fire_train.runtime.process import prepare_process
 from fire_train.training.history import read_history
 
 STEPS, BATCH, PATCH, CALLS = 24, 4, 64, 7
-TRACED = (CALLS, 2, 1)
+TRACED = {"as in the recipe": {}, "gradient_calls=2": {"gradient_calls": 2}, "all calls": {"gradient_calls": CALLS}}
 ROUNDS = 4  # the sides take turns, and each one's fastest round counts
 
 
@@ -44,10 +47,11 @@ def blur(side: int) -> Any:
 
 @torch.no_grad()
 def solving(side: int) -> None:
-    physics, prior = blur(side), fire_train.load_bundle("unet_general", precision="auto")
+    physics, theirs = blur(side), {}
     y = physics(torch.rand(1, 3, side, side))
     problem = fire_train.InverseProblem(y, physics, 0.01)
-    ours, theirs = fastest(lambda: fire_train.solve(problem, prior, "gaussian_blur"), 4), {}
+    priors = {each: fire_train.load_bundle("unet_general", precision=each) for each in ("auto", "int8", "fp32")}
+    ours = {key: fastest(partial(fire_train.solve, problem, each, "gaussian_blur"), 4) for key, each in priors.items()}
     precisions = (False, True) if uses_bf16("auto", y.device) else (False,)
     for bf16, layout in product(precisions, (torch.contiguous_format, torch.channels_last)):
         drunet = deepinv.models.DRUNet(pretrained=None).to(memory_format=layout)
@@ -57,29 +61,42 @@ def solving(side: int) -> None:
         dpir = deepinv.optim.DPIR(0.01, drunet)
         theirs[f"{'bf16' if bf16 else 'fp32'}, {layout}"] = fastest(lambda dpir=dpir: dpir(y, physics), 1)  # type: ignore[misc]
     best = min(theirs, key=theirs.__getitem__)
-    print(
-        f"Deblurring {side} x {side}: ours {ours:.2f} s, DPIR {theirs[best]:.1f} s ({best}): {theirs[best] / ours:.1f}x"
-    )
+    print(f"Deblurring {side} x {side}: DPIR {theirs[best]:.1f} s ({best})")
+    for asked, seconds in ours.items():
+        print(f"  ours, {asked} ({priors[asked].restorer.precision}): {seconds:.2f} s, {theirs[best] / seconds:.1f}x")
 
 
-def our_step(gradient_calls: int) -> float:
-    """The mean over whole rounds of six steps, of which one has all the gradients. The first round warms up."""
+def our_step(traced: dict[str, int]) -> float:
+    """The mean over whole rounds of steps, some of which pass gradients through all calls. Six steps warm up."""
     with tempfile.TemporaryDirectory() as folder:
-        unroll = {"calls": CALLS, "gradient_calls": gradient_calls, "restoration": 0, "gray": 0}
+        unroll = {"calls": CALLS, "restoration": 0, "gray": 0, **traced}
         keys = {"steps": 6 + STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
         fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
         return fmean(BATCH / row["images_per_second"] for row in read_history(Path(folder, "metrics.csv"))[-STEPS:])
 
 
+class Remembering(deepinv.models.Denoiser):
+    """With the network's memory, as in our solver. Without it, the network would also turn its filters at each call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.restorer = fire_train.load_bundle("unet_general", precision="auto").requires_grad_(True).restorer
+        self.memory: Memory = {}
+
+    def forward(self, x: torch.Tensor, sigma: torch.Tensor, **unused: Any) -> torch.Tensor:
+        return self.restorer(fire_train.InverseProblem(x, Identity(), sigma.reshape(-1)), self.memory)
+
+
 def training() -> None:
-    """The same network, calls and batch. deepinv's has no memory between calls, and meets one fixed blur."""
-    denoiser = fire_train.load_bundle("unet_general", precision="auto").requires_grad_(True).as_denoiser()
+    """The same network, calls and batch. deepinv's meets one fixed blur."""
+    denoiser = Remembering()
     schedules = {
         "stepsize": [50.0] * CALLS,
         "sigma_denoiser": [0.05] * CALLS,
         "trainable_params": ["stepsize", "g_param"],
     }
     model = deepinv.optim.HQS(deepinv.optim.L2(), deepinv.optim.PnP(denoiser), max_iter=CALLS, unfold=True, **schedules)
+    model.register_forward_pre_hook(lambda *_: denoiser.memory.clear())
     images = deepinv.datasets.TensorDataset(x=torch.rand(STEPS * BATCH, 3, PATCH, PATCH))
     trainer = deepinv.Trainer(
         model,
@@ -89,10 +106,10 @@ def training() -> None:
         **{"epochs": 1, "online_measurements": True, "device": "cpu", "save_path": None, "metrics": None},
         **{"verbose": False, "show_progress_bar": False},
     )
-    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED)] for _ in range(ROUNDS)]
+    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED.values())] for _ in range(ROUNDS)]
     theirs, *ours = map(min, zip(*rounds, strict=True))
     for traced, seconds in zip(TRACED, ours, strict=True):
-        print(f"A step, gradient_calls={traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
+        print(f"A step, {traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
 
 
 if __name__ == "__main__":

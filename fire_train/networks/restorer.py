@@ -65,7 +65,7 @@ class Restorer(nn.Module):
         elif asked != "fp32" and layers and not self.training and device.type == "cpu" and onednn.is_available():
             self.precision = "int8"
         for layer in layers:
-            layer.precision = self.precision
+            layer.int8 = self.precision == "int8"
 
     def forward(self, problem: InverseProblem, memory: Memory | None = None) -> Tensor:
         """`memory` is what a network that remembers keeps between the calls of one solve."""

@@ -25,7 +25,7 @@ Kept = dict[Any, Any]  # holds each layer's whole filters, so that a solve makes
 class TurningConv(nn.Module):
     """`pixels` names the side, `in` or `out`, whose channels are plain ones. Size 2 halves or doubles the image."""
 
-    precision = "fp32"
+    int8 = False
 
     def __init__(self, inputs: int, outputs: int, size: int, pixels: str = "", enlarges: bool = False) -> None:
         super().__init__()
@@ -70,15 +70,15 @@ class TurningConv(nn.Module):
 
     def rectified(self, kept: Kept) -> Callable[[Tensor], Tensor]:
         """The layer and a ReLU at their quickest, for one large image that needs no gradient."""
-        if self.precision != "int8":
+        if not self.int8:
             return partial(self, kept=kept, relu=True)
         if self not in kept:
             kept[self] = onednn.Int8Layer(*self.whole(kept))
         return kept[self]
 
     def is_fused(self, x: Tensor, *others: Tensor | None) -> bool:
-        """Never in fp32, nor where torch differentiates or records the operations."""
-        if self.precision == "fp32" or not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        """Never where torch differentiates or records the operations."""
+        if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return False
         operands = [each for each in (x, self.weight, *others) if each is not None]
         backward = torch.is_grad_enabled() and any(each.requires_grad for each in operands)

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import fire_train
 from fire_train.networks import memory_unet, onednn
-from fire_train.networks.turning import TurningConv
 from fire_train.physics import Identity
 
 pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs an x86 CPU with AVX2")
@@ -55,8 +54,8 @@ def test_fused_bands_give_what_the_plain_network_does(height, width, rows):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"BAND_VALUES": 0, "LEAST_BAND_ROWS": rows, "LEAST_BANDED_WORK": 0}.items():
             patch.setattr(memory_unet, name, value)
-        for precision in ("fp32", "bf16"):  # outside autocast, the second is fused but exact
-            patch.setattr(TurningConv, "precision", precision)
+        for fused in (False, True):
+            patch.setattr(onednn, "is_available", lambda _, fused=fused: fused)
             results.append(network(network(x, level, memory := {}), level, memory))
     assert_close(*results)
 
@@ -71,6 +70,22 @@ def test_the_shipped_prior_loses_at_most_three_hundredths_of_a_decibel(precision
     exact, quick = (fire_train.solve(measured, shipped(each), problem) for each in ("fp32", precision))
     assert not torch.equal(exact, quick)
     assert 10 * ((quick - x).square().mean() / (exact - x).square().mean()).log10() < 0.03
+
+
+def test_under_autocast_every_operand_of_a_fused_convolution_is_bf16(monkeypatch):
+    """With a stand-in, since only a CPU with bf16 has the operation itself."""
+
+    def unary(x, weight, bias, padding, stride, dilation, groups, then, *_):
+        assert x.dtype == weight.dtype == bias.dtype == torch.bfloat16
+        y = functional.conv2d(x, weight, bias, stride, padding)
+        return y.relu() if then == "relu" else y
+
+    unary.binary = lambda x, plus, *layer: unary(x, *layer) + plus
+    x, prior = noisy(1, 128), shipped("bf16")
+    exact = denoised(shipped("fp32"), x)
+    monkeypatch.setattr(onednn, "is_available", lambda _: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", unary)
+    assert 0 < (denoised(prior, x) - exact).abs().mean() < 1e-3
 
 
 def test_an_image_is_rounded_whatever_else_is_in_its_batch():

@@ -123,8 +123,13 @@ def test_most_steps_trace_only_the_last_calls_and_solve_the_same():
         logs, *weights = torch.autograd.grad((result - truth).square().sum(), [unrolled.logs, *prior.parameters()])
         assert all(gradient.any() for gradient in weights)
         outcomes.append((result, logs[:, :, 1].abs().sum((0, 1)).bool().tolist()))
-    assert torch.equal(outcomes[0][0], outcomes[1][0])
+    torch.testing.assert_close(outcomes[0][0], outcomes[1][0])
     assert [gammas for _, gammas in outcomes] == [[False, True, True, True], [False, False, False, True]]
+
+
+def test_a_list_gives_the_traced_calls_of_each_step_in_turn():
+    config = train_config(split_arguments(["recipe=unet_general", "stages=[]", "unroll.gradient_calls=[7,1,3]"]))
+    assert [config.phase(step).gradient_calls for step in range(5)] == [7, 1, 3, 7, 1]
 
 
 def test_other_tones_move_a_dark_ground_and_keep_the_order_of_the_values():
