@@ -19,10 +19,14 @@ def poisson(rates: Tensor, rng: Rng) -> Tensor:
     chance = rng.uniform(*rates.shape[1:])
     z = torch.special.ndtri(chance)
     counts = (rates + rates.sqrt() * z + (z.square() - 1) / 6).round().clamp_min(0)
+    counts, moving = counts.contiguous(), torch.arange(counts.numel(), device=counts.device)
     for _ in range(4):
-        at_most, fewer = (torch.special.gammaincc((counts + step).clamp_min(1e-30), rates) for step in (1, 0))
-        correction = (at_most < chance).float() - ((fewer >= chance) & (counts > 0)).float()
-        counts = counts + correction * (rates < EXACT_BELOW)
+        count, rate, drawn = (each.flatten()[moving] for each in (counts, rates, chance))
+        at_most, fewer = (torch.special.gammaincc((count + step).clamp_min(1e-30), rate) for step in (1, 0))
+        correction = ((at_most < drawn).float() - ((fewer >= drawn) & (count > 0)).float()) * (rate < EXACT_BELOW)
+        counts.view(-1)[moving] = count + correction
+        if counts.is_cpu:  # few are left, but a GPU would make the host wait for their number
+            moving = moving[correction != 0]
     return counts * (rates > 0)
 
 
