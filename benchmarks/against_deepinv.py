@@ -27,7 +27,7 @@ from fire_train.runtime.process import prepare_process
 from fire_train.training.history import read_history
 
 STEPS, BATCH, PATCH, CALLS = 24, 4, 64, 7
-TRACED = {"as in the recipe": {}, "gradient_calls=2": {"gradient_calls": 2}, "all calls": {"gradient_calls": CALLS}}
+TRACED = (CALLS, 2, 1)
 ROUNDS = 4  # the sides take turns, and each one's fastest round counts
 
 
@@ -66,10 +66,10 @@ def solving(side: int) -> None:
         print(f"  ours, {asked} ({priors[asked].restorer.precision}): {seconds:.2f} s, {theirs[best] / seconds:.1f}x")
 
 
-def our_step(traced: dict[str, int]) -> float:
-    """The mean over whole rounds of steps, some of which pass gradients through all calls. Six steps warm up."""
+def our_step(gradient_calls: int) -> float:
+    """The mean over whole rounds of six steps, of which one has all the gradients. The first round warms up."""
     with tempfile.TemporaryDirectory() as folder:
-        unroll = {"calls": CALLS, "restoration": 0, "gray": 0, **traced}
+        unroll = {"calls": CALLS, "gradient_calls": gradient_calls, "restoration": 0, "gray": 0}
         keys = {"steps": 6 + STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
         fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
         return fmean(BATCH / row["images_per_second"] for row in read_history(Path(folder, "metrics.csv"))[-STEPS:])
@@ -106,10 +106,10 @@ def training() -> None:
         **{"epochs": 1, "online_measurements": True, "device": "cpu", "save_path": None, "metrics": None},
         **{"verbose": False, "show_progress_bar": False},
     )
-    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED.values())] for _ in range(ROUNDS)]
+    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED)] for _ in range(ROUNDS)]
     theirs, *ours = map(min, zip(*rounds, strict=True))
     for traced, seconds in zip(TRACED, ours, strict=True):
-        print(f"A step, {traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
+        print(f"A step, gradient_calls={traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
 
 
 if __name__ == "__main__":

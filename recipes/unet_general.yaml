@@ -24,7 +24,6 @@ stages:
 
 unroll:
   calls: 7
-  gradient_calls: [100, 1, 1, 1, 3, 1, 1, 1, 3, 1, 1, 1]  # step by step; 100 is all calls
   noise: [0.0025, 0.1]
   gray: 0.1
   restoration: 0.06

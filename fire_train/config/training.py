@@ -14,7 +14,7 @@ from fire_train.config.networks import AnyNetwork
 from fire_train.config.problems import FOUR_PROBLEMS, ProblemName, ProblemOptions
 from fire_train.config.settings import fitted
 from fire_train.config.solvers import AnySolver, SolverOptions
-from fire_train.config.unrolling import Calls, UnrollOptions
+from fire_train.config.unrolling import WHOLE_GRADIENT_EVERY, Calls, UnrollOptions
 from fire_train.runtime.addresses import anonymous
 from fire_train.weights.published import PUBLISHED
 
@@ -192,7 +192,8 @@ class TrainConfig(MachineOptions):
     def phase(self, step: int) -> Phase:
         """That of the step with this index, counting from 0. Schedules that learn alone need all the gradients."""
         phase = next(phase for phase in reversed(self.phases()) if phase.steps.start <= max(step, 0))
-        return phase._replace(gradient_calls=self.unroll.traced(step, phase.calls)) if phase.lr_factor else phase
+        whole = step % WHOLE_GRADIENT_EVERY == 0 or not phase.lr_factor
+        return phase if whole else phase._replace(gradient_calls=self.unroll.gradient_calls)
 
     def pixels_through_network(self) -> int:
         """Over the whole run."""

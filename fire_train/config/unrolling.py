@@ -8,13 +8,11 @@ from pydantic import Field
 from fire_train.config.degradations import AnyDegradation, DegradationOptions
 from fire_train.config.fields import Fraction, Options, Range, Text, Whole
 from fire_train.config.operators import MixtureOptions
-from fire_train.config.schedules import Scheduled
 
 WHOLE_GRADIENT_EVERY = 6  # steps; only these teach the first iterations and their schedules
 
 Levels = Range[Annotated[float, Field(ge=1e-4, le=0.5)]]
 Calls = Annotated[Whole, Field(ge=2, le=100)]
-Traced = Annotated[Whole, Field(ge=1, le=100)]
 
 
 class TrainedProblem(Options):
@@ -40,8 +38,8 @@ USUAL_PROBLEMS: dict[str, Any] = {
 
 class UnrollOptions(Options):
     calls: Calls = Field(4, description="of the network in one solve; a data step comes before each")
-    gradient_calls: Scheduled[Traced] = Field(
-        2, description="gradients pass through this many last calls, and all at every sixth step; or a list, in turn"
+    gradient_calls: Whole = Field(
+        2, ge=1, le=100, description="gradients pass through this many last calls, and through all at every sixth step"
     )
     noise: Levels = Field((0.0025, 0.04), description="the problems' noise levels, most often the geometric middle")
     problems: dict[Text, TrainedProblem] = Field(
@@ -59,9 +57,3 @@ class UnrollOptions(Options):
         0, description="share of the patches with correlated or photon noise, JPEG or an inexact kernel"
     )
     lr: float = Field(0.02, ge=0, description="learning rate of the schedules' logarithms")
-
-    def traced(self, step: int, calls: int) -> int:
-        """Through how many of its last `calls` the gradients of this step pass."""
-        if isinstance(self.gradient_calls, list):
-            return self.gradient_calls[step % len(self.gradient_calls)]
-        return self.gradient_calls if step % WHOLE_GRADIENT_EVERY else calls

@@ -127,11 +127,6 @@ def test_most_steps_trace_only_the_last_calls_and_solve_the_same():
     assert [gammas for _, gammas in outcomes] == [[False, True, True, True], [False, False, False, True]]
 
 
-def test_a_list_gives_the_traced_calls_of_each_step_in_turn():
-    config = train_config(split_arguments(["recipe=unet_general", "stages=[]", "unroll.gradient_calls=[7,1,3]"]))
-    assert [config.phase(step).gradient_calls for step in range(5)] == [7, 1, 3, 7, 1]
-
-
 def test_other_tones_move_a_dark_ground_and_keep_the_order_of_the_values():
     x = (0.03 + 0.2 * batch(1, 8, 8) ** 8).expand(200, -1, -1, -1)
     toned = with_other_tones(x, Rng.of(0, range(200)), 0.5).flatten(1)
