@@ -39,6 +39,7 @@ class Prior(nn.Module):
         self.provenance = provenance or Provenance.model_construct()
         self.schedule = DegradationSchedule.model_construct()
         self.memory: Memory | None = None
+        self.measured_noise: Tensor | float = 0
 
     def forward(self, x: Tensor, rng: Rng | torch.Generator | None = None) -> Tensor:
         return self.draw(x, rng)[1]
@@ -52,7 +53,7 @@ class Prior(nn.Module):
             degraded, restored = self.draw(to_planes(x), Rng.for_batch(rng, x).repeated(x.shape[1]))
             return degraded, from_planes(restored, x.shape[1])
         degraded = self.degradation(x if x.ndim != 4 or self.is_conditioned else as_rgb(x), rng)
-        restored = self.restorer(degraded, self.memory)[..., : x.shape[-2], : x.shape[-1]]
+        restored = self.restorer(degraded, self.memory, self.measured_noise)[..., : x.shape[-2], : x.shape[-1]]
         return degraded, restored.mean(1, keepdim=True) if x.shape[1] == 1 else restored
 
     def place(self, device: torch.device | str, precision: str = "auto") -> Self:
@@ -109,7 +110,7 @@ class Prior(nn.Module):
         memory: Memory | None = {} if remember else None
         terms = [self._with(degradation.at(**{key: schedule[key][k] for key in schedule})) for k in range(iterations)]
         for term in terms:
-            term.memory = memory
+            term.memory, term.measured_noise = memory, problem.sigma
         return terms
 
     def as_denoiser(self) -> Any:

@@ -3,6 +3,8 @@
 These are the operations that `torch.compile` would emit, without its half minute of compiling.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,10 @@ from fire_train.networks.layout import to_nchw, to_nhwc, working_dtype
 
 LARGEST_WEIGHT = 63  # without VNNI instructions, two products of a larger one could overflow 16 bits
 ZERO = 128  # the byte that stands for an activation of 0
+SAMPLED = 7  # pixels apart
+HIGHEST_PEAK = 16  # over the root mean square. Photos stay below 10; a hot pixel would leave the rest a few steps
+LEAST_NOISE = 0.005  # a cleaner measurement of a flat or dark scene shows the rounding: 0.2 dB at a noise of 0.001
+INT8 = "int8"  # the key in a network's memory that allows it
 
 
 def is_available(dtype: torch.dtype = torch.float32) -> bool:
@@ -34,12 +40,16 @@ class Int8Layer:
         self.steps = weight.abs().amax((1, 2, 3)).clamp_min(1e-30) / LARGEST_WEIGHT
         whole = rounded_keeping_sums(weight.flatten(2) / self.steps[:, None, None]).view(weight.shape)
         self.bias, self.zeros, self.geometry = bias, torch.zeros(len(weight), dtype=torch.long), (*[[1, 1]] * 3, 1)
+        self.exact = partial(convolve, weight=weight, bias=bias, stride=1, relu=True, plus=None)
         self.packed = torch.ops.onednn.qconv_prepack(whole.to(torch.int8), self.steps, 1, ZERO, *self.geometry, None)
 
     def __call__(self, x: Tensor) -> Tensor:
         values = to_nhwc(x)
         lowest, highest = map(float, values.aminmax())
-        step = max(-lowest, highest, 1e-30) / (ZERO - 1)
+        peak, sample = max(-lowest, highest), values[:, ::SAMPLED, ::SAMPLED]
+        if not 0 < peak < HIGHEST_PEAK * sample.square().mean().sqrt():
+            return self.exact(x)
+        step = peak / (ZERO - 1)
         rounded = torch.add(ZERO + 0.5, values, alpha=1 / step).to(torch.uint8)
         operands = to_nchw(rounded), step, ZERO, self.packed, self.steps, self.zeros, self.bias
         return torch.ops.onednn.qconv_pointwise(*operands, *self.geometry, 1, 0, torch.float32, "relu", [], "")

@@ -27,7 +27,7 @@ from fire_train.networks.memory_unet import MemoryUNet
 from fire_train.networks.planes import from_planes, to_planes
 from fire_train.networks.restormer.network import Restormer
 from fire_train.networks.tiling import tiled
-from fire_train.networks.turning import Kept, TurningConv
+from fire_train.networks.turning import Kept
 from fire_train.networks.unet import UNet
 from fire_train.physics import mask_of
 from fire_train.problem import InverseProblem
@@ -57,18 +57,19 @@ class Restorer(nn.Module):
 
         An imported network is not: bf16 cost DnCNN up to 0.35 dB in FiRe.
         """
-        layers = [layer for layer in self.modules() if isinstance(layer, TurningConv)]
+        roundable = isinstance(self.network, MemoryUNet) and not self.training and device.type == "cpu"
         proven = self.options.name != "imported" or self.training or asked != "auto"
         self.precision = "fp32"
         if uses_bf16(asked, device) and proven and getattr(self.network, "supports_bf16", True):
             self.precision = "bf16"
-        elif asked != "fp32" and layers and not self.training and device.type == "cpu" and onednn.is_available():
+        elif asked != "fp32" and roundable and onednn.is_available():
             self.precision = "int8"
-        for layer in layers:
-            layer.int8 = self.precision == "int8"
 
-    def forward(self, problem: InverseProblem, memory: Memory | None = None) -> Tensor:
-        """`memory` is what a network that remembers keeps between the calls of one solve."""
+    def forward(self, problem: InverseProblem, memory: Memory | None = None, noise: Tensor | float = 0) -> Tensor:
+        """`memory` is what a network that remembers keeps between the calls of one solve.
+
+        `noise` is that of the measurement which is being solved. int8 is used only where that hides its rounding.
+        """
         image = problem.y
         if image.ndim != 4:
             raise FireTrainError(f"A prior takes images of shape (N, C, H, W), but got {tuple(image.shape)}.")
@@ -83,16 +84,22 @@ class Restorer(nn.Module):
             shrunk = [each / 2 if channels == 2 and each.ndim == 1 else each for each in side]  # as the planes are
             image, side = to_planes(image), [each.repeat_interleave(channels, 0) for each in shrunk]
         self.calls += 1
+        int8 = self.precision == "int8" and bool(torch.as_tensor(noise).min() >= onednn.LEAST_NOISE)
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
-            result = tiled(self._remembering(memory), as_rgb(image), side, self.options.upscale).float()
+            result = tiled(self._remembering(memory, int8), as_rgb(image), side, self.options.upscale).float()
         return result if channels == 3 else from_planes(result.mean(1, keepdim=True), channels)
 
-    def _remembering(self, memory: Memory | None) -> Callable[..., Tensor]:
+    def _remembering(self, memory: Memory | None, int8: bool) -> Callable[..., Tensor]:
         """The tiles of a large image come in the same order at each call, and each has a memory of its own."""
-        if memory is None or not self.options.memory:
+        if not self.options.memory:
             return self.network
         tiles = itertools.count()
-        return lambda *inputs: self.network(*inputs, memory.setdefault(next(tiles), {}))
+
+        def call(*inputs: Tensor) -> Tensor:
+            fresh = {onednn.INT8: int8}
+            return self.network(*inputs, fresh if memory is None else memory.setdefault(next(tiles), fresh))
+
+        return call
 
     def _side_input(self, problem: InverseProblem) -> list[Tensor]:
         if self.options.side_input == "noise_level":

@@ -25,8 +25,6 @@ Kept = dict[Any, Any]  # holds each layer's whole filters, so that a solve makes
 class TurningConv(nn.Module):
     """`pixels` names the side, `in` or `out`, whose channels are plain ones. Size 2 halves or doubles the image."""
 
-    int8 = False
-
     def __init__(self, inputs: int, outputs: int, size: int, pixels: str = "", enlarges: bool = False) -> None:
         super().__init__()
         self.pixels, self.enlarges, self.stride = pixels, enlarges, 2 if size == 2 else 1
@@ -70,7 +68,7 @@ class TurningConv(nn.Module):
 
     def rectified(self, kept: Kept) -> Callable[[Tensor], Tensor]:
         """The layer and a ReLU at their quickest, for one large image that needs no gradient."""
-        if not self.int8:
+        if not kept.get(onednn.INT8):
             return partial(self, kept=kept, relu=True)
         if self not in kept:
             kept[self] = onednn.Int8Layer(*self.whole(kept))

@@ -62,5 +62,5 @@ def dpir(problem: InverseProblem, priors: Sequence[Prior], *, data_weight: Seque
     for k, weight in enumerate(data_weight):
         level = FIRST_LEVEL * (noise / FIRST_LEVEL) ** (k / (len(data_weight) - 1))
         x = problem.prox(u, weight * (level / max(noise, 0.01)) ** 2 / PRIOR_WEIGHT)
-        u = priors[0].restorer(InverseProblem(x, Identity(), level))
+        u = priors[0].restorer(InverseProblem(x, Identity(), level), noise=noise)
         yield Step(u, u)

@@ -32,6 +32,7 @@ class Stacked:
 
     def __init__(self, parts: Sequence[InverseProblem]) -> None:
         self.parts, self.sizes = parts, [len(part.y) for part in parts]
+        self.sigma = torch.cat([part.y.new_zeros(len(part.y)) + part.sigma for part in parts])
 
     def start(self) -> Tensor:
         return torch.cat([part.start() for part in self.parts])

@@ -1,5 +1,7 @@
 """Fused and int8 convolutions, against the plain ones."""
 
+from functools import partial
+
 import cv2
 import pytest
 import torch
@@ -21,7 +23,7 @@ def shipped(precision):
 
 
 def denoised(prior, x, level=0.03):
-    return prior.restorer(fire_train.InverseProblem(x, Identity(), level))
+    return prior.restorer(fire_train.InverseProblem(x, Identity(), level), noise=level)
 
 
 def noisy(count, side):
@@ -61,7 +63,7 @@ def test_fused_bands_give_what_the_plain_network_does(height, width, rows):
 
 
 @pytest.mark.parametrize("precision", ["auto", "int8"])
-@pytest.mark.parametrize(("problem", "noise"), [("gaussian_blur", 0.01), ("gaussian_blur", 0.002), ("denoise", 0.05)])
+@pytest.mark.parametrize(("problem", "noise"), [("gaussian_blur", 0.01), ("gaussian_blur", 0.005), ("denoise", 0.05)])
 def test_the_shipped_prior_loses_at_most_three_hundredths_of_a_decibel(precision, problem, noise):
     photo = cv2.imread(ROOT / "data/photos/astronaut.png")[:160, :160, ::-1] / 255
     x = torch.from_numpy(photo).float().permute(2, 0, 1)[None]
@@ -100,11 +102,24 @@ def test_gradients_pass_through_the_exact_network():
     assert_close(*gradients, atol=0, rtol=0)
 
 
-def test_forward_derivatives_and_traces_are_of_the_exact_network():
-    x, exact, quick = noisy(1, 128), shipped("fp32").as_denoiser(), shipped("int8").as_denoiser()
-    assert_close(*(torch.func.jvp(lambda x, d=d: d(x, 0.03), (x,), (x.flip(2),)) for d in (exact, quick)))
-    traced = torch.export.export(quick.restorer.network, (x, torch.ones(1))).module()
-    assert_close(traced(3 * x, torch.ones(1)), exact.restorer.network(3 * x, torch.ones(1)))
+def test_forward_derivatives_and_exports_are_of_the_exact_network():
+    x, exact, quick = noisy(1, 128), shipped("fp32"), shipped("int8")
+    assert_close(*(torch.func.jvp(partial(denoised, each), (x,), (x.flip(2),)) for each in (exact, quick)))
+    exported = torch.export.export(exact.restorer.network, (x, torch.ones(1)))
+    assert "mkldnn" not in str(exported.graph)
+    assert_close(exported.module()(3 * x, torch.ones(1)), exact.restorer.network(3 * x, torch.ones(1)))
+
+
+def test_a_hot_pixel_does_not_coarsen_the_rest_of_a_dim_image():
+    x = 0.1 * noisy(1, 128)
+    x[..., 5:8, 5:8] = 6
+    exact, quick = (denoised(shipped(each), x, 0.005)[..., 48:, 48:] for each in ("fp32", "int8"))
+    assert (quick - exact).std() < 2e-4
+
+
+def test_a_nearly_noiseless_measurement_is_solved_in_fp32():
+    measured = degradation("gaussian_blur", sigma=1.5, noise=0.001)(batch(1, 128, 128))
+    assert torch.equal(*(fire_train.solve(measured, shipped(each)) for each in ("fp32", "int8")))
 
 
 def test_a_value_that_is_not_finite_stays_visible():
