@@ -45,7 +45,7 @@ class Solver:
     ) -> np.ndarray:
         """H x W x C. `light` is for photon noise, and `advance` is called as each iteration ends."""
         device, factor, tiles = self.rng.keys.device, measurement.factor, self.tiles(measurement)
-        y, kernels = to_batch([measurement.pixels], device), None
+        y, kernels = torch.from_numpy(measurement.pixels).to(device).permute(2, 0, 1)[None], None  # not copied
         marks = {
             name: to_batch([mark], device)
             for name in ("seen", "clipped")
@@ -72,7 +72,7 @@ class Solver:
             return replace(problem, weights=_weights(problem.y, seen, clipped, kernels.shape[1:], noise))
 
         def solve(part: Tensor, *own: Tensor) -> Tensor:
-            problem = posed(part, **dict(zip(marks, own, strict=True)))
+            problem = posed(part.contiguous(), **dict(zip(marks, own, strict=True)))
             for step in plan.steps(light.posed(problem) if light else problem, self.rng):  # one H, so no seam shows
                 result = plan.result(step)[..., : factor * part.shape[-2], : factor * part.shape[-1]]
                 advance()
