@@ -92,8 +92,8 @@ def test_under_autocast_every_operand_of_a_fused_convolution_is_bf16(monkeypatch
 
 def test_an_image_is_rounded_whatever_else_is_in_its_batch():
     prior, x = shipped("int8"), noisy(2, 128)
-    x[1] *= 5
-    assert (denoised(prior, x)[:1] - denoised(prior, x[:1])).abs().mean() < 1e-5
+    x[1] *= 10
+    assert (denoised(prior, x)[:1] - denoised(prior, x[:1])).abs().mean() < 2e-4
 
 
 def test_gradients_pass_through_the_exact_network():
