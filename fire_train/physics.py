@@ -29,7 +29,7 @@ class Physics:
     gives_pictures = True
     """Whether y can be looked at, as k-space and a sinogram cannot."""
     tolerance = TOLERANCE
-    """Of conjugate gradients, on the residual as a share of the first one."""
+    """Of conjugate gradients, on the residual as a share of the right-hand side."""
 
     def A(self, x: Tensor) -> Tensor:
         return x

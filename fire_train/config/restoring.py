@@ -88,7 +88,7 @@ class RestoreConfig(MachineOptions):
     problem: MeasurementOptions
     solver: SolverKeys = Field(default_factory=SolverKeys)
     out: Location | None = Field(None, description="the file or folder to write: NAME-restored, beside the input")
-    tile: Whole = Field(1024, ge=64, le=16_384, multiple_of=64, description="longest side of a large image's tiles")
+    tile: Whole = Field(1024, ge=64, le=16_384, multiple_of=64, description="largest spacing of a large image's tiles")
     seed: Seed = Field(0, description="fixes the solver's draws")
 
     def method(self) -> MethodOptions:

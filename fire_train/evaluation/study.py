@@ -206,6 +206,7 @@ class Study:
         problems = "; ".join(map(self._caption, self.problems))
         wraps = " Blurs wrap around the border." * any(hasattr(c.degradation.options, "boundary") for c in self.cells)
         precisions = {prior.restorer.precision for m in self.methods for prior in m.members}
+        precisions |= {"fp32"} if "int8" in precisions else set()  # only some layers are rounded, and not always
         networks = f"Networks ran in {' and '.join(sorted(precisions))}." if precisions else ""
         lpips = "LPIPS is AlexNet's, on whole, clamped RGB images." if self.scorer.lpips else ""
         grays = {cell.in_planes(case.gray) for cell in self.cells for case in self.cases}

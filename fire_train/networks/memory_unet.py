@@ -62,6 +62,8 @@ class Level(nn.Module):
 class MemoryUNet(nn.Module):
     """It starts at full resolution, is told the noise level, and adds its output to the image."""
 
+    supports_int8 = True
+
     def __init__(self, width: int, blocks: Sequence[int]) -> None:
         super().__init__()
         self.stride = 2 ** (len(blocks) - 1)

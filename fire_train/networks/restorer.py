@@ -57,7 +57,7 @@ class Restorer(nn.Module):
 
         An imported network is not: bf16 cost DnCNN up to 0.35 dB in FiRe.
         """
-        roundable = isinstance(self.network, MemoryUNet) and not self.training and device.type == "cpu"
+        roundable = getattr(self.network, "supports_int8", False) and not self.training and device.type == "cpu"
         proven = self.options.name != "imported" or self.training or asked != "auto"
         self.precision = "fp32"
         if uses_bf16(asked, device) and proven and getattr(self.network, "supports_bf16", True):
