@@ -46,6 +46,11 @@ class Folded:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kept": {}, "_state": None, "_sources": []}
 
+    @property
+    def keeps(self) -> bool:
+        """Whether what was last folded serves later calls too."""
+        return self._state is not None
+
     def get(self, fold: Any, dtype: torch.dtype) -> Any:
         tensors = tensors_in(self._tables)
         state = frozen_state(tensors)

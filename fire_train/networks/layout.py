@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils.checkpoint import checkpoint
 
 
@@ -17,6 +18,13 @@ def working_dtype(x: Tensor) -> torch.dtype:
 def on_gpu(x: Tensor) -> bool:
     """Whether the fast paths for CUDA apply to `x`."""
     return x.is_cuda
+
+
+def runs_eagerly_on_cpu(*operands: Tensor) -> bool:
+    """Whether operations that torch cannot record, transform or differentiate forwards may take these tensors."""
+    if not operands[0].is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return not torch._C._are_functorch_transforms_active() and all(unpack_dual(x).tangent is None for x in operands)
 
 
 def to_nchw(x: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ def fit_micro_batch(
 ) -> int:
     """The largest micro-batch that fits. If not even one patch does, it is 1, with activations recomputed."""
     trained = sum(p.nbytes for network in networks for p in network.parameters() if p.requires_grad)
+    needed = _bytes_per_patch(forward, patch_size, probe)  # first, since frozen layers keep what they prepare
     room = free_memory(device, processes) - 8 * trained - RESERVE  # gradients, moments, and a checkpoint's copy
-    needed = _bytes_per_patch(forward, patch_size, probe)
     fits = max(1, (min(room, MOST_ON_A_CPU) if device.type == "cpu" else room) // needed)
     if needed > room and (able := [network for network in networks if hasattr(network, "recompute")]):
         for network in able:

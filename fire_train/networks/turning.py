@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
 
-from fire_train.networks import onednn
-from fire_train.networks.layout import working_dtype
+from fire_train.networks import onednn, winograd
+from fire_train.networks.layout import runs_eagerly_on_cpu, to_nchw, working_dtype
 
 TURNS = 4
 
@@ -33,18 +33,17 @@ class TurningConv(nn.Module):
         bound = 1 / math.sqrt(second * size**2)
         self.weight = nn.Parameter(torch.empty(*shape, size, size).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(outputs // (1 if pixels == "out" else TURNS)).uniform_(-bound, bound))
+        taps = np.arange((1 if pixels else TURNS) * size**2).reshape(-1, size, size)
+        turned = np.stack([np.rot90(np.roll(taps, turn, 0), turn, (1, 2)) for turn in range(TURNS)])
+        self.sources: Tensor  # by turn, group and place. A turned filter takes its input's groups one further on
+        self.register_buffer("sources", torch.tensor(turned), persistent=False)
 
     def filters(self) -> Tensor:
-        """A turned filter also takes its input's groups one place further on."""
-        weight, turns = self.weight, range(TURNS)
+        taps = self.weight.unflatten(1, (-1, self.sources.shape[1])).permute(2, 3, 4, 0, 1).flatten(0, 2)
+        turned = taps.index_select(0, self.sources.flatten()).unflatten(0, self.sources.shape)
         if self.pixels == "out":
-            whole = torch.stack([weight.rot90(turn, (2, 3)) for turn in turns], 2).flatten(1, 2)
-        else:
-            groups = weight.unflatten(1, (-1, 1 if self.pixels == "in" else TURNS))
-            whole = torch.stack([groups.roll(turn, 2).flatten(1, 2).rot90(turn, (2, 3)) for turn in turns], 1).flatten(
-                0, 1
-            )
-        return whole.contiguous(memory_format=torch.channels_last)
+            return to_nchw(turned.permute(4, 2, 3, 5, 1, 0).contiguous().flatten(3))
+        return to_nchw(turned.permute(4, 0, 2, 3, 5, 1).contiguous().flatten(4).flatten(0, 1))
 
     def whole(self, kept: Kept) -> tuple[Tensor, Tensor]:
         """The filters and biases of all turns."""
@@ -59,6 +58,8 @@ class TurningConv(nn.Module):
         weight, bias = self.whole(kept)
         if self.enlarges:
             y = functional.conv_transpose2d(x, weight, bias, self.stride)
+        elif winograd.suits(x, weight):
+            y = kept.setdefault((self, winograd.Layer), winograd.Layer(weight, bias))(x)
         elif self.is_fused(x, plus):
             return onednn.convolve(x, weight, bias, self.stride, relu, plus)
         else:
@@ -76,9 +77,6 @@ class TurningConv(nn.Module):
 
     def is_fused(self, x: Tensor, *others: Tensor | None) -> bool:
         """Never where torch differentiates or records the operations."""
-        if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return False
         operands = [each for each in (x, self.weight, *others) if each is not None]
-        backward = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-        forward = any(unpack_dual(each).tangent is not None for each in operands)
-        return not (backward or forward) and onednn.is_available(working_dtype(x))
+        traced = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        return not traced and runs_eagerly_on_cpu(*operands) and onednn.is_available(working_dtype(x))

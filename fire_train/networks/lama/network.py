@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fire_train.networks import winograd
 from fire_train.networks.folding import Folded, affine
 from fire_train.networks.lama.ops import Grid, add_spectral, grid_of, reflect, reflection, to_colours
 from fire_train.networks.layout import (
@@ -73,6 +74,7 @@ class FourierWeights(NamedTuple):
     spectral: Tensor
     spectral_shift: Tensor
     expand: Tensor
+    by_tiles: tuple[winograd.Layer, ...]  # the two 3 x 3 convolutions, if they are frozen and on a CPU
 
 
 class FourierConvolution(nn.Module):
@@ -106,9 +108,11 @@ class FourierConvolution(nn.Module):
         # The checkpoint interleaves real and imaginary channels; `add_spectral` has all the real ones first.
         half = len(squeeze)
         mix = _scaled(self.ffc, "convg2g.fu.conv_layer", spectral).reshape(half, 2, half, 2).permute(1, 0, 3, 2)
+        filters = [as_filters(each, dtype) for each in (from_local, _scaled(self.ffc, "convg2l", local))]
+        tiled = self.folded.keeps and from_local.is_cpu
         return FourierWeights(
-            from_local=as_filters(from_local, dtype),
-            global_to_local=as_filters(_scaled(self.ffc, "convg2l", local), dtype),
+            from_local=filters[0],
+            global_to_local=filters[1],
             local_shift=local_shift.to(dtype),
             global_shift=wide_shift.to(dtype),
             squeeze=_scaled(self.ffc, "convg2g.conv1.0", squeeze).flatten(1).to(dtype),
@@ -116,12 +120,16 @@ class FourierConvolution(nn.Module):
             spectral=mix.reshape(2 * half, 2 * half).to(dtype),
             spectral_shift=spectral_shift.view(half, 2).T.flatten().to(dtype),
             expand=_scaled(self.ffc, "convg2g.conv2", wide).flatten(1).to(dtype),
+            by_tiles=tuple(winograd.Layer(each, mirrored=True) for each in filters if tiled),
         )
 
 
 def fourier_convolution(local: Tensor, wide: Tensor, grid: Grid, w: FourierWeights) -> tuple[Tensor, Tensor]:
-    from_local = convolve(reflect(local, grid.border), w.from_local)
-    from_wide = convolve(reflect(wide, grid.border), w.global_to_local)
+    if w.by_tiles and winograd.suits(local, w.from_local):
+        from_local, from_wide = (to_nhwc(f(to_nchw(x))) for f, x in zip(w.by_tiles, (local, wide), strict=True))
+    else:
+        from_local = convolve(reflect(local, grid.border), w.from_local)
+        from_wide = convolve(reflect(wide, grid.border), w.global_to_local)
     squeezed = F.linear(wide, w.squeeze, w.squeeze_shift).relu_()
     from_spectrum = F.linear(add_spectral(squeezed, grid, w.spectral, w.spectral_shift), w.expand, w.global_shift)
     to_local, to_wide = from_local.split([local.shape[3], wide.shape[3]], dim=3)
