@@ -9,17 +9,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import deepinv
 import torch
 from deepinv.physics.functional import gaussian_blur
 
 import fire_train
+from fire_train.config.recipes import train_config
+from fire_train.networks import winograd
 from fire_train.networks.restorer import Memory
 from fire_train.physics import Identity
 from fire_train.runtime.devices import uses_bf16
@@ -27,7 +31,13 @@ from fire_train.runtime.process import prepare_process
 from fire_train.training.history import read_history
 
 STEPS, BATCH, PATCH, CALLS = 24, 4, 64, 7
-TRACED = (CALLS, 2, 1)
+UNUSED = {name: {"weight": 0} for name in train_config({"recipe": "unet_general"}).unroll.problems}
+ONE_BLUR = {"problems": {**UNUSED, "gaussian_blur": {"degradation": {"sigma": 2}}}, "model_errors": 0}
+OURS = {
+    "one blur and Adam, as deepinv has them": {"optimizer": "adam", "unroll": ONE_BLUR},
+    "the same with gradients through all calls": {"optimizer": "adam", "unroll": {**ONE_BLUR, "gradient_calls": CALLS}},
+    "the recipe's eight problems and SOAP": {},
+}
 ROUNDS = 4  # the sides take turns, and each one's fastest round counts
 
 
@@ -66,11 +76,11 @@ def solving(side: int) -> None:
         print(f"  ours, {asked} ({priors[asked].restorer.precision}): {seconds:.2f} s, {theirs[best] / seconds:.1f}x")
 
 
-def our_step(gradient_calls: int) -> float:
+def our_step(keys: dict[str, Any]) -> float:
     """The mean over whole rounds of six steps, of which one has all the gradients. The first round warms up."""
     with tempfile.TemporaryDirectory() as folder:
-        unroll = {"calls": CALLS, "gradient_calls": gradient_calls, "restoration": 0, "gray": 0}
-        keys = {"steps": 6 + STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
+        unroll = {"calls": CALLS, "restoration": 0, "gray": 0, **keys.get("unroll", {})}
+        keys = keys | {"steps": 6 + STEPS, "batch_size": BATCH, "patch_size": PATCH, "stages": [], "unroll": unroll}
         fire_train.train("unet_general", **keys, data="demo", validate=False, accelerator="cpu", out=folder)
         return fmean(BATCH / row["images_per_second"] for row in read_history(Path(folder, "metrics.csv"))[-STEPS:])
 
@@ -87,9 +97,10 @@ class Remembering(deepinv.models.Denoiser):
         return self.restorer(fire_train.InverseProblem(x, Identity(), sigma.reshape(-1)), self.memory)
 
 
-def training() -> None:
-    """The same network, calls and batch. deepinv's meets one fixed blur."""
+def their_trainer(compiled: bool) -> Any:
     denoiser = Remembering()
+    if compiled:
+        denoiser.restorer.network.compile(dynamic=False)
     schedules = {
         "stepsize": [50.0] * CALLS,
         "sigma_denoiser": [0.05] * CALLS,
@@ -98,7 +109,7 @@ def training() -> None:
     model = deepinv.optim.HQS(deepinv.optim.L2(), deepinv.optim.PnP(denoiser), max_iter=CALLS, unfold=True, **schedules)
     model.register_forward_pre_hook(lambda *_: denoiser.memory.clear())
     images = deepinv.datasets.TensorDataset(x=torch.rand(STEPS * BATCH, 3, PATCH, PATCH))
-    trainer = deepinv.Trainer(
+    return deepinv.Trainer(
         model,
         blur(PATCH),
         torch.optim.Adam(model.parameters(), 1e-4, fused=True),
@@ -106,10 +117,26 @@ def training() -> None:
         **{"epochs": 1, "online_measurements": True, "device": "cpu", "save_path": None, "metrics": None},
         **{"verbose": False, "show_progress_bar": False},
     )
-    rounds = [[fastest(trainer.train, 1) / STEPS, *map(our_step, TRACED)] for _ in range(ROUNDS)]
-    theirs, *ours = map(min, zip(*rounds, strict=True))
-    for traced, seconds in zip(TRACED, ours, strict=True):
-        print(f"A step, gradient_calls={traced}: ours {seconds:.3f} s, deepinv {theirs:.3f} s: {theirs / seconds:.2f}x")
+
+
+def their_step(trainer: Any, tiles: bool) -> float:
+    with nullcontext() if tiles else patch.object(winograd, "suits", lambda *_: False):
+        return fastest(trainer.train, 1) / STEPS
+
+
+def training() -> None:
+    """The same network, calls and batch. deepinv's side has PyTorch's convolutions, or borrows ours."""
+    eager, compiled = their_trainer(compiled=False), their_trainer(compiled=True)
+    theirs = {"eager": (eager, False), "compiled": (compiled, False), "with our convolutions": (eager, True)}
+    steps = {name: partial(their_step, *each) for name, each in theirs.items()}
+    steps |= {name: partial(our_step, keys) for name, keys in OURS.items()}
+    rounds = [{name: step() for name, step in steps.items()} for _ in range(ROUNDS)]
+    seconds = {name: min(each[name] for each in rounds) for name in steps}
+    stock, lent = min(seconds["eager"], seconds["compiled"]), seconds["with our convolutions"]
+    print("A step of deepinv:", ", ".join(f"{name} {seconds[name]:.3f} s" for name in theirs))
+    for name in OURS:
+        ratios = f"{stock / seconds[name]:.2f}x, and {lent / seconds[name]:.2f}x when it borrows our convolutions"
+        print(f"  ours, {name}: {seconds[name]:.3f} s, {ratios}")
 
 
 if __name__ == "__main__":
