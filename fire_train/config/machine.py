@@ -17,7 +17,7 @@ class MachineOptions(Options):
         None, ge=1, le=1024, description="processes per node: 1, or what torchrun or SLURM started"
     )
     precision: Literal["auto", "bf16", "int8", "fp32"] = Field(
-        "auto", description="of the network; auto is bf16 where the hardware has it, or else int8 where that works"
+        "auto", description="of the network; auto is bf16 where the hardware has it, or else fp32"
     )
     fast_paths: bool = Field(True, description="false turns off Triton kernels, CUDA graphs and compiled blocks")
     white_level: float | None = Field(

@@ -1,5 +1,6 @@
-"""What both networks share: activations laid out as (batch, height, width, channels), in one working precision."""
+"""What the networks share: activations laid out as (batch, height, width, channels), in one working precision."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +16,20 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+def embedded(first_layer: Callable[..., Tensor], pixels: Tensor, *others: Any) -> Tensor:
+    """Features in the working precision, from pixels in their own. Rounded pixels cost up to 0.7 dB on a dim scene."""
+    dtype = working_dtype(pixels)
+    with torch.autocast(pixels.device.type, enabled=False):
+        return first_layer(pixels, *others).to(dtype)
+
+
 def on_gpu(x: Tensor) -> bool:
     """Whether the fast paths for CUDA apply to `x`."""
     return x.is_cuda
+
+
+def needs_gradient(*operands: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in operands)
 
 
 def runs_eagerly_on_cpu(*operands: Tensor) -> bool:

@@ -6,13 +6,13 @@ from itertools import chain, pairwise
 import torch
 from torch import Tensor, nn
 
-from fire_train.networks.layout import pad_to_multiple
+from fire_train.networks.layout import embedded, pad_to_multiple
 from fire_train.networks.tiling import spans_of
 from fire_train.networks.turning import Kept, TurningConv
 
 USUAL_LEVEL, LEAST_LEVEL = 0.05, 0.002
 IMAGE_GAIN, CHANGE_GAIN = 4.0, 10.0  # they bring the inputs to about the size of 1
-BAND_VALUES, LEAST_BAND_ROWS = 1 << 21, 16  # a band of rows stays in the cache from one layer to the next
+BAND_VALUES, LEAST_BAND_ROWS = 3 << 19, 16  # a band of rows stays in the cache from one layer to the next
 LEAST_BANDED_WORK = (24 * 128) ** 2  # squared channels times pixels; with less, a whole batch at once is quicker
 
 
@@ -81,7 +81,7 @@ class MemoryUNet(nn.Module):
         level = (noise.clamp_min(LEAST_LEVEL) / USUAL_LEVEL).view(-1, 1, 1, 1)
         change = image - memory.get("result", image)  # what the data step has put right
         x = torch.cat([IMAGE_GAIN * (image - 0.5), CHANGE_GAIN * change, level.log().expand(-1, 1, height, width)], 1)
-        x = self.head(pad_to_multiple(x, self.stride).contiguous(memory_format=torch.channels_last), memory)
+        x = embedded(self.head, pad_to_multiple(x, self.stride).contiguous(memory_format=torch.channels_last), memory)
         if "features" in memory:
             x = self.recall(memory.pop("features"), memory, plus=x)
         memory["features"] = self.body(x, memory)

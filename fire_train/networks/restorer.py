@@ -53,7 +53,7 @@ class Restorer(nn.Module):
         self.network, self.options, self.precision, self.calls = network, options, "fp32", 0
 
     def choose_precision(self, asked: str, device: torch.device) -> None:
-        """`auto` is bf16 where the device has it, or else int8. It is fp32 for a network that is not proven in those.
+        """`auto` is bf16 where the device has it. It is fp32 for a network that is not proven in bf16.
 
         An imported network is not: bf16 cost DnCNN up to 0.35 dB in FiRe.
         """
@@ -62,7 +62,7 @@ class Restorer(nn.Module):
         self.precision = "fp32"
         if uses_bf16(asked, device) and proven and getattr(self.network, "supports_bf16", True):
             self.precision = "bf16"
-        elif asked != "fp32" and roundable and onednn.is_available():
+        elif asked == "int8" and roundable and onednn.is_available():
             self.precision = "int8"
 
     def forward(self, problem: InverseProblem, memory: Memory | None = None, noise: Tensor | float = 0) -> Tensor:

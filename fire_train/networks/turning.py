@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fire_train.networks import onednn, winograd
-from fire_train.networks.layout import runs_eagerly_on_cpu, to_nchw, working_dtype
+from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, to_nchw, working_dtype
 
 TURNS = 4
 
@@ -78,5 +78,6 @@ class TurningConv(nn.Module):
     def is_fused(self, x: Tensor, *others: Tensor | None) -> bool:
         """Never where torch differentiates or records the operations."""
         operands = [each for each in (x, self.weight, *others) if each is not None]
-        traced = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-        return not traced and runs_eagerly_on_cpu(*operands) and onednn.is_available(working_dtype(x))
+        return (
+            not needs_gradient(*operands) and runs_eagerly_on_cpu(*operands) and onednn.is_available(working_dtype(x))
+        )

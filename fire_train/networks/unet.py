@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fire_train.networks.layout import embedded
+
 NOISE_GAIN = 10.0  # brings the noise levels in use, up to 0.1, to the size of the image's values
 
 
@@ -62,5 +64,5 @@ class UNet(nn.Module):
         level = (NOISE_GAIN * noise).view(-1, 1, 1, 1).expand(-1, 1, height, width)
         x = torch.cat([image - 0.5, level], 1)
         x = functional.pad(x, (0, -width % self.stride, 0, -height % self.stride), "replicate")
-        x = functional.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
-        return image + functional.pixel_shuffle(self.tail(self.body(self.head(x))), 2)[..., :height, :width]
+        x = embedded(self.head, functional.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last))
+        return image + functional.pixel_shuffle(self.tail(self.body(x)), 2)[..., :height, :width]

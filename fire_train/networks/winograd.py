@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fire_train.networks import onednn
-from fire_train.networks.layout import runs_eagerly_on_cpu, to_nchw, to_nhwc, working_dtype
+from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, to_nchw, to_nhwc, working_dtype
 
 SIDE, STEP = 6, 4  # of a tile, and from one tile to the next
 POINTS = np.array([0, 1, -1, 2, -2])  # and infinity
 EVEN = slice(SIDE + 1, None, SIDE**2)  # the values at the points (1, 1), which count once in each pixel of their tile
-LEAST_CHANNELS = 24  # with fewer, the transforms cost more than they save
+LEAST_CHANNELS, LEAST_CHANNELS_WITH_GRADIENTS = 48, 24  # with fewer, the transforms cost more than they save
 MOST_CHANNELS_IN_HALVES = 96
 
 
@@ -126,7 +126,8 @@ class _FromTiles(torch.autograd.Function):
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """Only in fp32: the transforms would magnify bf16's rounding. Only x86 has the quick `embedding_bag`."""
-    wide = weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= LEAST_CHANNELS
+    least = LEAST_CHANNELS_WITH_GRADIENTS if needs_gradient(x, weight) else LEAST_CHANNELS
+    wide = weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= least
     return wide and runs_eagerly_on_cpu(x, weight) and working_dtype(x) == torch.float32 and onednn.is_available()
 
 

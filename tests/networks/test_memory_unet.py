@@ -1,6 +1,8 @@
+import pytest
 import torch
-from support import batch
+from support import batch, degradation
 
+import fire_train
 from fire_train.config.networks import MemoryUNetOptions
 from fire_train.networks import tiling
 from fire_train.networks.memory_unet import MemoryUNet
@@ -42,3 +44,12 @@ def test_each_tile_has_its_own_memory(monkeypatch):
     torch.testing.assert_close(
         twice(lambda x, memory: restorer(InverseProblem(x, Identity(), LEVEL), memory), x), whole
     )
+
+
+@pytest.mark.parametrize(("precision", "side"), [("auto", 128), ("bf16", 64)])
+def test_rounding_costs_the_shipped_prior_at_most_three_hundredths_of_a_decibel_on_a_dim_ramp(precision, side):
+    x = torch.linspace(0.03, 0.27, side)[:, None].expand(1, 3, side, side)
+    measured = degradation("gaussian_blur", sigma=1.5, noise=0.01)(x, torch.manual_seed(0))
+    priors = (fire_train.load_bundle("unet_general", precision=each) for each in ("fp32", precision))
+    exact, quick = ((fire_train.solve(measured, prior, "gaussian_blur") - x).square().mean() for prior in priors)
+    assert 10 * (quick / exact).log10() < 0.03

@@ -62,23 +62,22 @@ def test_fused_bands_give_what_the_plain_network_does(height, width, rows):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8"])
 @pytest.mark.parametrize(("problem", "noise"), [("gaussian_blur", 0.01), ("gaussian_blur", 0.005), ("denoise", 0.05)])
-def test_the_shipped_prior_loses_at_most_three_hundredths_of_a_decibel(precision, problem, noise):
+def test_int8_loses_at_most_three_hundredths_of_a_decibel_on_a_photo(problem, noise):
     photo = cv2.imread(ROOT / "data/photos/astronaut.png")[:160, :160, ::-1] / 255
     x = torch.from_numpy(photo).float().permute(2, 0, 1)[None]
     keys = {"name": "noise"} if problem == "denoise" else {"name": problem, "sigma": 1.5}
     measured = degradation(**keys, noise=noise)(x, torch.manual_seed(0))
-    exact, quick = (fire_train.solve(measured, shipped(each), problem) for each in ("fp32", precision))
+    exact, quick = (fire_train.solve(measured, shipped(each), problem) for each in ("fp32", "int8"))
     assert not torch.equal(exact, quick)
     assert 10 * ((quick - x).square().mean() / (exact - x).square().mean()).log10() < 0.03
 
 
-def test_under_autocast_every_operand_of_a_fused_convolution_is_bf16(monkeypatch):
+def test_under_autocast_only_the_first_fused_convolution_has_fp32_operands(monkeypatch):
     """With a stand-in, since only a CPU with bf16 has the operation itself."""
 
     def unary(x, weight, bias, padding, stride, dilation, groups, then, *_):
-        assert x.dtype == weight.dtype == bias.dtype == torch.bfloat16
+        assert x.dtype == weight.dtype == bias.dtype == (torch.float32 if x.shape[1] == 7 else torch.bfloat16)
         y = functional.conv2d(x, weight, bias, stride, padding)
         return y.relu() if then == "relu" else y
 

@@ -71,7 +71,7 @@ def unrolled(network, x, untraced):
 @pytest.mark.parametrize("untraced", [0, 2])
 def test_the_unet_learns_the_same_also_after_calls_without_gradients(calls, untraced):
     torch.manual_seed(0)
-    network, x = MemoryUNet(24, [1, 1]), batch(2, 26, 38)
+    network, x = MemoryUNet(48, [1, 1]), batch(2, 26, 38)
     expected = unrolled(copy.deepcopy(network).double(), x.double(), untraced)
     assert not calls
     assert_near(unrolled(network, x, untraced), expected, 1e-3)  # a ReLU near zero may fall on its other side
@@ -93,7 +93,7 @@ def test_what_tiles_cannot_serve_gets_the_plain_convolution(calls):
 
 def test_a_frozen_lama_transforms_its_filters_once_and_passes_gradients_later(calls):
     torch.manual_seed(0)
-    network, x = LaMa(width=24, blocks=1, downsamplings=2), batch(2, 21, 30)
+    network, x = LaMa(width=48, blocks=1, downsamplings=2), batch(2, 21, 30)
     network.init_for_training()
     torch.nn.init.normal_(network.last_convolutions()[-1].weight, std=0.02)
     observed = (torch.rand(2, 1, 21, 30) > 0.5).float()
