@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fire_train.solvers.fire import fire_hqs
     from fire_train.weights.bundle import load_bundle, save_bundle
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "DEGRADATIONS",
     "LOSSES",
