@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fire_train.networks import onednn, winograd
-from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, to_nchw, working_dtype
+from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, to_nchw, to_nhwc, working_dtype
 
 TURNS = 4
 
@@ -56,10 +56,11 @@ class TurningConv(nn.Module):
     def forward(self, x: Tensor, kept: Kept, relu: bool = False, plus: Tensor | None = None) -> Tensor:
         """`plus` is added to the result, before any ReLU."""
         weight, bias = self.whole(kept)
+        if plus is None and winograd.suits(x, weight):
+            y = kept.setdefault((self, winograd.Layer), winograd.Layer(weight, bias))(to_nhwc(x))
+            return to_nchw(y.relu_() if relu else y)
         if self.enlarges:
             y = functional.conv_transpose2d(x, weight, bias, self.stride)
-        elif winograd.suits(x, weight):
-            y = kept.setdefault((self, winograd.Layer), winograd.Layer(weight, bias))(x)
         elif self.is_fused(x, plus):
             return onednn.convolve(x, weight, bias, self.stride, relu, plus)
         else:

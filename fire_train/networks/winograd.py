@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fire_train.networks import onednn
-from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, to_nchw, to_nhwc, working_dtype
+from fire_train.networks.layout import needs_gradient, runs_eagerly_on_cpu, working_dtype
 
 SIDE, STEP = 6, 4  # of a tile, and from one tile to the next
 POINTS = np.array([0, 1, -1, 2, -2])  # and infinity
@@ -56,7 +56,7 @@ class Sparse:
     def __matmul__(self, x: Tensor) -> Tensor:
         columns, starts, values = self._by_row
         x = x.view(self.copies * self.shape[1], -1)
-        return torch.embedding_bag(x, columns, starts, per_sample_weights=values, include_last_offset=True)[0]
+        return torch._embedding_bag_forward_only(x, columns, starts, False, 0, False, values, True)[0]  # weighted sums
 
 
 class Tiling(NamedTuple):
@@ -100,7 +100,7 @@ class _ToTiles(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, tiling: Tiling) -> Tensor:
         ctx.tiling = tiling
-        return (tiling.down @ (tiling.across @ to_nhwc(x.detach()))).view(tiling.parts * SIDE**2, -1, x.shape[1])
+        return (tiling.down @ (tiling.across @ x.contiguous())).view(tiling.parts * SIDE**2, -1, x.shape[3])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -112,11 +112,11 @@ class _FromTiles(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tiles: Tensor, tiling: Tiling, bias: Tensor | None) -> Tensor:
-        ctx.tiling, tiles = tiling, tiles.detach().contiguous()
+        ctx.tiling, tiles = tiling, tiles.contiguous()
         if bias is not None:
             tiles[EVEN] += bias
         x = tiling.across.transposed @ (tiling.down.transposed @ tiles)
-        return to_nchw(x.view(*tiling.size, -1)).detach()  # autograd would refuse to change a view in place
+        return torch.ops.aten._unsafe_view(x, (*tiling.size, x.shape[1]))  # a plain view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None]:
@@ -132,7 +132,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 
 
 class Layer:
-    """A convolution of NCHW images that are padded with zeros, or `mirrored`. It keeps its transformed filters."""
+    """A convolution of NHWC images that are padded with zeros, or `mirrored`. It keeps its transformed filters."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, mirrored: bool = False) -> None:
         self.weight, self.bias, self.mirrored = weight, bias, mirrored
@@ -140,7 +140,7 @@ class Layer:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Where the tiles outweigh the filters, each half of them has its own filters, and stays with its own core."""
-        batch, channels, height, width = x.shape
+        batch, height, width, channels = x.shape
         parts = 2 if channels <= MOST_CHANNELS_IN_HALVES and batch * height * width > 2 * STEP**2 * channels else 1
         if parts not in self.filters:
             with torch.inference_mode(False):  # which enables gradients: a later call may need them

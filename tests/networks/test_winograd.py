@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import batch
 from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.nn import functional
 from torch.testing import assert_close
 
 from fire_train.networks import onednn, winograd
 from fire_train.networks.lama.network import LaMa
+from fire_train.networks.layout import to_nchw
 from fire_train.networks.memory_unet import MemoryUNet
 
 pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs an x86 CPU with AVX2")
@@ -56,7 +58,9 @@ def test_results_and_two_derivatives_equal_the_plain_ones(count, height, width, 
         first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
         return y, *first, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
 
-    found = results(lambda x, weight, bias: winograd.Layer(weight, bias, mirrored)(x), torch.float32)
+    found = results(
+        lambda x, weight, bias: to_nchw(winograd.Layer(weight, bias, mirrored)(x.movedim(1, 3))), torch.float32
+    )
     assert_near(found, results(lambda *leaves: plain(*leaves, mirrored), torch.float64))
 
 
@@ -88,6 +92,14 @@ def test_what_tiles_cannot_serve_gets_the_plain_convolution(calls):
     by_func = torch.func.grad(lambda x: network(x, LEVEL).square().sum())(x)
     assert not calls
     assert_close(by_func, torch.autograd.grad(network(x.requires_grad_(), LEVEL).square().sum(), x)[0])
+    assert calls
+
+
+def test_a_vectorised_jacobian_passes_through_the_tiles(calls):
+    torch.manual_seed(0)
+    network, x = MemoryUNet(24, [1]), batch(2, 5, 6)
+    jacobians = (jacobian(lambda x: network(x, LEVEL).sum((2, 3)), x, vectorize=each) for each in (False, True))
+    assert_close(*jacobians)
     assert calls
 
 

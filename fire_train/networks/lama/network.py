@@ -126,7 +126,7 @@ class FourierConvolution(nn.Module):
 
 def fourier_convolution(local: Tensor, wide: Tensor, grid: Grid, w: FourierWeights) -> tuple[Tensor, Tensor]:
     if w.by_tiles and winograd.suits(local, w.from_local):
-        from_local, from_wide = (to_nhwc(f(to_nchw(x))) for f, x in zip(w.by_tiles, (local, wide), strict=True))
+        from_local, from_wide = w.by_tiles[0](local), w.by_tiles[1](wide)
     else:
         from_local = convolve(reflect(local, grid.border), w.from_local)
         from_wide = convolve(reflect(wide, grid.border), w.global_to_local)
