@@ -184,11 +184,12 @@ def serving(folder):
         hub = {"HF_HUB_CACHE": f"{cache}/hub", "HF_TOKEN_PATH": f"{cache}/token", "HF_HUB_DISABLE_TELEMETRY": "1"}
         mirrors = {"HF_ENDPOINT": server.url, "FIRE_TRAIN_GITHUB_URL": server.url, "no_proxy": "127.0.0.1"}
         ours = {"FIRE_TRAIN_CACHE": cache, "FIRE_TRAIN_CHECKSUMS": "off", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""}
+        waits = {"HF_HUB_ETAG_TIMEOUT": 60, "HF_HUB_DOWNLOAD_TIMEOUT": 60}  # whatever the user's own mirror needs
         template = {"HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}"}
         try:
             with (
-                mock.patch.dict(os.environ, mirrors | hub | ours),
-                mock.patch.multiple(constants, **hub, **template, ENDPOINT=server.url, HF_HUB_OFFLINE=False),
+                mock.patch.dict(os.environ, mirrors | hub | ours | {name: str(s) for name, s in waits.items()}),
+                mock.patch.multiple(constants, **hub, **waits, **template, ENDPOINT=server.url, HF_HUB_OFFLINE=False),
                 mock.patch.multiple(file_download, **template, create=True),  # older releases keep a copy there
             ):
                 assert hf_hub_url("a/b", "c").startswith(server.url), "the tests would reach the real Hub"

@@ -15,6 +15,7 @@ _FORMS = (
     rf"{re.escape(SITE)}{_REPOSITORY}/resolve/(?P<revision>[^/]+)/(?P<name>[^?#]+)(?:\?download=true)?",
 )
 LOG_IN = "if the repository is private or gated, set HF_TOKEN or run `hf auth login`"
+LONGEST_WAIT = 86_400  # seconds
 
 
 def hub_url(repository: str, name: str) -> str:
@@ -54,11 +55,12 @@ class HubFile:
 
     def size(self) -> int | None:
         """One quick request. None means that the mirror is a plain web server, which huggingface_hub cannot use."""
-        from huggingface_hub import get_hf_file_metadata
+        from huggingface_hub import constants, get_hf_file_metadata
 
+        _limit_timeouts()
         headers = self.headers()
         try:
-            metadata = get_hf_file_metadata(self.url(), headers=headers)
+            metadata = get_hf_file_metadata(self.url(), headers=headers, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:
             if getattr(_reply_in(error), "status_code", None) in (405, 501):
                 return None
@@ -69,10 +71,22 @@ class HubFile:
         """Into the Hub's cache, unless that has the latest version and it is not wanted `afresh`."""
         from huggingface_hub import hf_hub_download
 
+        _limit_timeouts()
         try:
             return Path(hf_hub_download(**self.keys, force_download=afresh))
         except Exception as error:
             raise _explained(error) or Passing(f"the transfer failed ({type(error).__name__})") from error
+
+
+def _limit_timeouts() -> None:
+    """Guides to mirrors have users set timeouts of decades, but httpcore2 cannot connect with one above 24 days.
+
+    The user's setting overrides huggingface_hub's arguments, so it is limited where that library keeps it.
+    """
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_WAIT)
 
 
 def _reply_in(error: BaseException) -> Any:

@@ -163,6 +163,13 @@ def test_the_hubs_token_and_offline_mode_are_obeyed(server, monkeypatch):
     assert from_hub().read_bytes() == CONTENT
 
 
+@pytest.mark.parametrize("timeout", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_the_endless_timeout_that_guides_to_mirrors_recommend_is_usable(server, timeout):
+    code = "from fire_train.runtime.downloads import fetch_latest; print(fetch_latest('hf://a/b/w.bin'), end='')"
+    path = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, timeout: "1500000000"}, text=True)
+    assert Path(path).read_bytes() == CONTENT
+
+
 def test_an_hf_address_gives_the_latest_version_or_else_the_cached_one(server, tmp_path):
     latest = partial(downloads.fetch_latest.__wrapped__, "hf://a/b/w.bin")
     assert latest().read_bytes() == latest().read_bytes() == CONTENT
